@@ -107,7 +107,7 @@ class Settings:
     def __init__(self) -> None:
         self.bad: list[str] = []
         home = self.read("HOME", "", lambda value: os.path.isabs(os.path.expanduser(value)), "an absolute path")
-        self.home = os.path.expanduser(home) or default_home()
+        self.home = os.path.realpath(os.path.expanduser(home) or default_home()).replace(os.sep, "/")
         self.ttl = MINUTE * float(self.read("TTL_MINUTES", "45", is_minutes, "a number above 0"))
         self.mode = self.read("MODE", "deny", lambda v: v.lower() in ("deny", "warn", "off"), "deny, warn or off").lower()
         globs = os.environ.get("COLLISION_GUARD_IGNORE", "").split(",")
@@ -159,7 +159,7 @@ class Effect:
     claims = True
     covers: Callable[[str], bool] | None = None  # for a sweep: which paths, relative to its folder, it reaches
     swept = False  # the call did not name this file
-    decides_exit = True  # if the call fails, this did not happen
+    position = 0  # which of the command's programs does it; only the last one decides the exit status
     others: Sequence[str] = ()  # for a stash entry: the whole stash list
 
     def __init__(self, how: str, path: str, key: str) -> None:
@@ -177,6 +177,8 @@ class Plan:
         self.git: list[tuple[str, list[str], str]] = []  # folder, arguments, standard input
         self.opaque = False  # it runs something that may write files which its text does not name
         self.background = False
+        self.programs = 0
+        self.makes: list[list[str]] = []  # COMMIT or STASH, the checkout, and the objects of that kind beforehand
         self.asks = ""  # it runs one of the guard's own commands: a checksum of the arguments
 
 
@@ -306,7 +308,7 @@ def is_guarded(real: str, settings: Settings) -> bool:
     status = status_of(real)
     if status and stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
         return False
-    return not is_beneath(real, real_path(settings.home)) and not matches_any(real, settings.ignore)
+    return not is_beneath(real, settings.home) and not matches_any(real, settings.ignore)
 
 
 def add_effect(plan: Plan, effect: Effect) -> None:
@@ -1415,6 +1417,7 @@ def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
     sh.budget.spend(len(words))
     if words[0] in sh.functions:
         return call_function(sh, words, stdin)
+    sh.plan.programs += 1
     run = Run(words, stdin)
     program = program_for(sh, run)
     if program and run.words[-1:] in (["--help"], ["--version"]) and run.name not in ("echo", "printf"):
@@ -1587,5 +1590,1791 @@ def wrapper(valued: str = "", skip: int = 0, verbs: str = "", folder: str = "", 
         return run_program(inner, words, run.stdin)
 
     return unwrap
+
+
+# ======================================================================================================================
+# Inline code: the files that a Python or JavaScript snippet names, followed through its variables
+# ======================================================================================================================
+
+# A function's last name, with what it does to its arguments. In Python it counts only when imported from a module.
+CODE_CALLS = {
+    name: how
+    for how, names in {
+        READ: "readFile",
+        REPLACE: "writeFile createWriteStream truncate",
+        EDIT: "appendFile",
+        REMOVE: "remove unlink rmtree rm",
+        MOVE: "rename renames replace move",
+        "copy": "copy copy2 copyfile copytree copyFile cp",
+    }.items()
+    for name in names.split()
+}
+PATH_METHODS = {"write_text": REPLACE, "write_bytes": REPLACE, "read_text": READ, "read_bytes": READ, "unlink": REMOVE,
+                "rename": MOVE, "replace": MOVE}  # fmt: skip
+
+
+def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True) -> None:
+    """Copies, or with MOVE moves, a file or folder to exactly `target`."""
+    origin = sh.path(source)
+    if origin and (origin == sh.path(target) or not (sh.exists(source) or sh.plan.opaque or sh.made)):
+        return
+    if not sh.is_folder(source):
+        sh.saves(target, sh.content(source), follow=follow and how != MOVE)
+    elif sh.is_folder(target):
+        sh.does(REPLACE, target, covers=lambda name: os.path.lexists(f"{origin}/{name}"))
+    else:
+        sh.made.add(sh.path(target).rstrip("/"))
+    if how == MOVE:
+        sh.changes(MOVE, source, follow=False, covers=everything)
+
+
+def into_folder(sh: Shell, source: str, target: str) -> str:
+    inside = target.endswith("/") or sh.is_folder(target)
+    return f"{target.rstrip('/')}/{os.path.basename(source.rstrip('/'))}" if inside else target
+
+
+def code_does(sh: Shell, how: str, values: Sequence[object]) -> None:
+    name, other = (value if isinstance(value, str) else UNKNOWN for value in [*values, None, None][:2])
+    if how == READ:
+        sh.inputs.add(sh.path(name))
+    elif how == REMOVE:
+        sh.changes(REMOVE, name, follow=False, covers=everything)
+    elif how in (MOVE, "copy"):
+        transfer(sh, how, name, other if sh.is_folder(name) else into_folder(sh, name, other))
+    else:
+        sh.does(EDIT if sh.path(name) in sh.inputs else how, name)
+
+
+class PathValue(str):
+    """The text of a `pathlib.Path`."""
+
+
+class PythonReader:
+    """Values are strings, paths, lists of values, or None for anything else."""
+
+    def __init__(self, sh: Shell, argv: list[str]) -> None:
+        self.sh = sh
+        self.names: dict[str, Any] = {"sys.argv": argv}
+        self.imports = {name: name for name in ("os", "shutil", "sys", "pathlib")}
+        self.functions: dict[str, ast.FunctionDef] = {}
+
+    def read(self, code: str) -> None:
+        import ast
+        import warnings
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse(code.replace(UNKNOWN, "\ufffd"))
+        except (SyntaxError, ValueError, MemoryError):  # the interpreter would refuse it too
+            return
+        self.value(tree)
+
+    def value(self, node: Any) -> Any:
+        self.sh.budget.spend(3)
+        visit = getattr(self, "visit_" + type(node).__name__.lower(), self.visit_children)
+        result = visit(node)
+        self.sh.budget.spend(len(result) // 16 if result else 0)
+        return result
+
+    def visit_children(self, node: Any) -> None:
+        import ast
+
+        for child in ast.iter_child_nodes(node):
+            self.value(child)
+
+    def visit_constant(self, node: Any) -> Any:
+        return node.value.replace("\ufffd", UNKNOWN) if isinstance(node.value, str) else None
+
+    def visit_name(self, node: Any) -> Any:
+        return self.names.get(node.id)
+
+    def visit_list(self, node: Any) -> Any:
+        return [self.value(item) for item in node.elts]
+
+    visit_tuple = visit_set = visit_list
+
+    def visit_dict(self, node: Any) -> Any:
+        pairs = [(key and self.value(key), self.value(item)) for key, item in zip(node.keys, node.values)]
+        return {key: item for key, item in pairs if isinstance(key, str)}
+
+    def visit_joinedstr(self, node: Any) -> Any:
+        pieces = [self.value(getattr(piece, "value", None) if hasattr(piece, "conversion") else piece) for piece in node.values]
+        return "".join(piece if isinstance(piece, str) else UNKNOWN for piece in pieces)
+
+    def visit_binop(self, node: Any) -> Any:
+        left, right, operator = self.value(node.left), self.value(node.right), type(node.op).__name__
+        if not isinstance(left, str) or not isinstance(right, str):
+            return None
+        return {"Add": left + right, "Div": PathValue(os.path.join(left, right))}.get(operator)
+
+    def visit_attribute(self, node: Any) -> Any:
+        owner = self.value(node.value)
+        if isinstance(owner, PathValue) and node.attr == "parent":
+            return PathValue(os.path.dirname(owner) or ".")
+        return self.names.get(self.dotted(node))
+
+    def visit_subscript(self, node: Any) -> Any:
+        owner, index = self.value(node.value), getattr(node.slice, "value", None)
+        if self.dotted(node.value) == "os.environ" and isinstance(index, str):
+            return (self.sh.lookup(index) or [None])[0]
+        if isinstance(owner, list) and isinstance(index, int):
+            return owner[index] if index < len(owner) else None
+        start = getattr(getattr(node.slice, "lower", None), "value", None)
+        return owner[start:] if isinstance(owner, list) and isinstance(start, int) and not node.slice.upper else None
+
+    def visit_lambda(self, node: Any) -> None:
+        """What is only defined does not run."""
+
+    visit_classdef = visit_asyncfunctiondef = visit_lambda
+
+    def visit_functiondef(self, node: Any) -> None:
+        self.functions[node.name] = node
+
+    def visit_import(self, node: Any) -> None:
+        module = getattr(node, "module", None)
+        for alias in node.names:
+            self.imports[alias.asname or alias.name] = f"{module}.{alias.name}" if module else alias.name
+
+    visit_importfrom = visit_import
+
+    def bind(self, target: Any, value: Any) -> None:
+        if hasattr(target, "id"):
+            self.names[target.id] = value
+        for number, inner in enumerate(getattr(target, "elts", ())):
+            self.bind(inner, value[number] if isinstance(value, list) and number < len(value) else None)
+
+    def visit_assign(self, node: Any) -> None:
+        value = node.value and self.value(node.value)
+        for target in getattr(node, "targets", None) or [node.target]:
+            self.bind(target, None if hasattr(node, "op") else value)
+
+    visit_annassign = visit_augassign = visit_namedexpr = visit_assign
+
+    def visit_withitem(self, node: Any) -> None:
+        self.bind(node.optional_vars, self.value(node.context_expr))
+
+    def visit_for(self, node: Any) -> None:
+        items = self.value(node.iter)
+        for item in items if isinstance(items, (list, dict)) else [None]:
+            self.bind(node.target, item)
+            for statement in node.body:
+                self.value(statement)
+
+    def visit_comprehension(self, node: Any) -> None:
+        self.value(node.iter)
+        self.bind(node.target, None)
+
+    def visit_listcomp(self, node: Any) -> None:
+        for child in (*node.generators, node.elt):
+            self.value(child)
+
+    visit_generatorexp = visit_setcomp = visit_listcomp
+
+    def dotted(self, node: Any) -> str:
+        if hasattr(node, "attr"):
+            return f"{self.dotted(node.value)}.{node.attr}"
+        name = getattr(node, "id", "?")
+        return self.imports.get(name, name)
+
+    def visit_call(self, node: Any) -> Any:
+        owner = self.value(node.func.value) if hasattr(node.func, "attr") else None
+        name = self.dotted(node.func)
+        module, _, last = name.rpartition(".")
+        values = [self.value(argument) for argument in node.args]
+        named = {keyword.arg: self.value(keyword.value) for keyword in node.keywords}
+        if isinstance(owner, PathValue):
+            return self.path_method(owner, last, values, named)
+        if isinstance(owner, dict) and last == "items":
+            return [list(pair) for pair in owner.items()]
+        if name in self.functions:
+            self.call_function(name, values, named)
+        elif name in ("open", "io.open", "codecs.open"):
+            self.open(values or [named.get("file")], named)
+        elif name in ("fileinput.input", "fileinput.FileInput") and "inplace" in named:
+            files = (values or [named.get("files")])[0]
+            for file in files if isinstance(files, list) else [files]:
+                code_does(self.sh, EDIT, [file])
+        elif module in ("os", "shutil") and last in CODE_CALLS:
+            code_does(self.sh, CODE_CALLS[last], values)
+        elif name == "os.chdir":
+            self.sh.cwd = self.sh.path(values[0]) if values and isinstance(values[0], str) else ""
+        elif name in ("sorted", "list") and values and isinstance(values[0], list):
+            return values[0]
+        elif all(isinstance(value, str) for value in values):
+            return self.made_from(name, values)
+        return None
+
+    def made_from(self, name: str, texts: list[str]) -> Any:
+        joined_up = os.path.join(*texts or ["."])
+        if name == "glob.glob":
+            return self.globbed("", joined_up)
+        if name in ("os.getenv", "os.environ.get"):
+            return (self.sh.lookup(texts[0] if texts else "") or [None])[0]
+        if name in ("os.path.expanduser", "pathlib.Path.home"):
+            return PathValue(expand_text(self.sh, [(TEXT, joined_up if texts else "~", False)]))
+        if name in ("pathlib.Path", "pathlib.Path.cwd"):
+            return PathValue(joined_up)
+        return joined_up if name in ("str", "os.path.join", "os.path.abspath", "os.getcwd") else None
+
+    def globbed(self, folder: str, pattern: str) -> list[PathValue]:
+        return [PathValue(name) for name in deep_glob(self.sh, os.path.join(folder, pattern))]
+
+    def path_method(self, path: PathValue, method: str, values: list[Any], named: dict[str, Any]) -> Any:
+        text = values[0] if values and isinstance(values[0], str) else UNKNOWN
+        if method == "open":
+            self.open([path, *values], named)
+        elif method in PATH_METHODS:
+            code_does(self.sh, PATH_METHODS[method], [path, *values])
+        elif method in ("glob", "rglob"):
+            return self.globbed(path, text if method == "glob" else "**/" + text)
+        elif method == "expanduser":
+            return self.made_from("os.path.expanduser", [path])
+        results = {"resolve": path, "absolute": path, "joinpath": os.path.join(path, text),
+                   "with_suffix": os.path.splitext(path)[0] + text}  # fmt: skip
+        return PathValue(results[method]) if method in results else None
+
+    def open(self, values: list[Any], named: dict[str, Any]) -> None:
+        mode = values[1] if len(values) > 1 else named.get("mode", "r")
+        if isinstance(mode, str):
+            code_does(self.sh, REPLACE if "w" in mode else EDIT if set(mode) & set("ax+") else READ, values)
+
+    def call_function(self, name: str, values: list[Any], named: dict[str, Any]) -> None:
+        function, outer = self.functions.pop(name), self.names  # taken out while it runs, so it cannot recur
+        parameters = [parameter.arg for parameter in function.args.args]
+        self.sh.budget.spend(len(outer))
+        self.names = {**outer, **dict.fromkeys(parameters), **dict(zip(parameters, values)), **named}
+        for statement in function.body:
+            self.value(statement)
+        self.functions[name], self.names = function, outer
+
+
+class NodeReader:
+    """Reads tokens, not grammar: `name = expression` and `function(expression, ...)` are all that it follows."""
+
+    TOKENS = (
+        r"//[^\n]*|/\*(?:[^*]|\*(?!/))*|'(?:[^'\\\n]|\\.)*'?|\"(?:[^\"\\\n]|\\.)*\"?|`(?:[^`\\]|\\[\s\S])*`?"
+        r"|(?<=[(,=])\s?/(?:[^/\\\n]|\\.)*|[\w$]+(?:\.[\w$]+)*|[=!]=+|=>|\S"
+    )
+
+    def __init__(self, sh: Shell, argv: list[str]) -> None:
+        self.sh, self.at = sh, 0
+        self.tokens: list[str] = []
+        self.names: dict[str, str] = {}
+
+    def read(self, code: str) -> None:
+        self.tokens = [token for token in re.findall(self.TOKENS, code) if not token.startswith(("//", "/*"))]
+        while self.at < len(self.tokens):
+            self.expression()
+
+    def accept(self, token: str) -> bool:
+        found = self.tokens[self.at : self.at + 1] == [token]
+        self.at += found
+        return found
+
+    def expression(self) -> str:
+        text = self.term()
+        while self.accept("+"):
+            text = (text + self.term())[:5000]
+        return UNKNOWN if self.tokens[self.at : self.at + 1] in (["."], ["?"], ["["], ["|"]) else text
+
+    def term(self) -> str:
+        self.sh.budget.spend(3)
+        token = "".join(self.tokens[self.at : self.at + 1]) or ";"
+        self.at += 1
+        if token[0] in "'\"`":
+            text = unescape(token[1:-1][:5000])
+            return re.sub(r"\$\{([^}]*)\}?", lambda found: self.named(found[1]), text) if token[0] == "`" else text
+        if self.accept("=") or self.accept("of") or self.accept("=>"):
+            self.names[token] = self.expression() if self.tokens[self.at - 1] == "=" else UNKNOWN
+        elif self.accept("("):
+            return self.call(token)
+        return self.named(token)
+
+    def named(self, name: str) -> str:
+        if name.startswith("process.env."):
+            return (self.sh.lookup(name[12:]) or [UNKNOWN])[0]
+        return self.names.get(name, UNKNOWN)
+
+    def call(self, name: str) -> str:
+        values = [] if self.accept(")") else [self.expression()]
+        while values and self.accept(","):
+            values.append(self.expression())
+        closed = not values or self.accept(")")
+        owner, _, last = name.rpartition(".")
+        how = CODE_CALLS.get(last.removesuffix("Sync"))
+        if how and (last.endswith(("Sync", "File", "Stream")) or owner.startswith("fs")):
+            code_does(self.sh, how, values)
+        elif name == "process.chdir":
+            self.sh.cwd = self.sh.path("".join(values))
+        elif closed and name in ("path.join", "path.resolve", "join", "resolve", "process.cwd"):
+            return os.path.join(*values or ["."])
+        return UNKNOWN
+
+
+def deep_glob(sh: Shell, pattern: str) -> list[str]:
+    """A glob as programs expand it, where `**` crosses folders."""
+    folder, deep, rest = pattern.partition("**/")
+    if UNKNOWN in pattern or not deep:
+        return glob_paths(sh, pattern)
+    return [
+        base + name
+        for base in (glob_paths(sh, folder) if folder else [""])
+        for name in files_beneath(sh.path(base or "."), sh.budget)
+        if matches("/" + name, "*/" + rest)
+    ]
+
+
+def interpreter(reader: type[PythonReader | NodeReader], inline: str, valued: str) -> Program:
+    def interpret(sh: Shell, run: Run) -> Output | None:
+        ends = [at + 2 for at, word in enumerate(run.words) if word in ("-m", "-c")]
+        split = min([*ends, len(run.words)])
+        args = Args(run.words[:split], f"{inline} {valued}", in_order=True)
+        argv = args.operands + run.words[split:]
+        if args.has("-m"):
+            return run_program(sh, [args.value("-m"), *argv], run.stdin)
+        if program_for(sh, Run(argv or ["-"], run.stdin)) is own_command:
+            return run_program(sh, argv, run.stdin)
+        code = args.value(inline) if args.has(inline) else script_text(sh, args.operand(0, "-"), run)
+        if len(code) > MAX_SCRIPT:
+            raise Unchecked("an inline script that is too long")
+        inner = sh.fork()
+        inner.inputs = set()
+        reader(inner, ["-c", *argv] if args.has(inline) else argv).read(code)
+        sh.plan.opaque = True
+        output = Output()
+        output.inputs = inner.inputs | run.stdin.inputs
+        return output
+
+    return interpret
+
+
+def own_command(sh: Shell, run: Run) -> None:
+    """Remembered so that the command can tell which subagent ran it: its environment names only the session."""
+    sh.plan.asks = checksum(json.dumps(run.words).encode())
+
+
+# ======================================================================================================================
+# File programs: what each kind of program does to the files that it is given
+# ======================================================================================================================
+
+
+def shown(sh: Shell, names: Sequence[str], stdin: Output, whole: bool = False) -> Output:
+    """The output of a program that displays files, or else its input."""
+    sources = [stdin if name == "-" else sh.content(name) for name in names or ["-"]]
+    source = joined(sources)
+    output = Output(source.text if whole else UNKNOWN)
+    output.inputs = set(source.inputs)
+    output.shows = [*source.shows, *(sh.path(name) for name in names if name != "-")]
+    return output
+
+
+def viewer(valued: str = "") -> Program:
+    return lambda sh, run: shown(sh, Args(run.words, valued).operands, run.stdin, whole=run.name == "cat")
+
+
+def file_tool(how: str, valued: str = "", needs: str = "", unless: str = "", skip: int = 0, output: str = "") -> Program:
+    """Changes its operands after the first `skip`, or else the value of its `output` option."""
+
+    def change(sh: Shell, run: Run) -> None:
+        args = Args(run.words, f"{valued} {output}")
+        if args.has(unless) or (needs and not args.has(needs)):
+            return
+        result = shown(sh, args.operands[: skip or None], run.stdin)
+        for name in args.values(output) if output else args.operands[skip:]:
+            if how == REPLACE:
+                sh.saves(name, result)
+            else:
+                sh.changes(how, name, follow=how == EDIT)
+
+    return change
+
+
+def tee(sh: Shell, run: Run) -> Output:
+    args = Args(run.words)
+    for name in args.operands:
+        sh.saves(name, run.stdin, append=args.has("-a --append"))
+    return run.stdin
+
+
+def touch_files(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-d -r -t --date --reference")
+    for name in () if args.has("-c --no-create") else args.operands:
+        if not sh.exists(name):
+            sh.saves(name, Output(""), append=True)
+
+
+def make_folders(sh: Shell, run: Run) -> None:
+    for path in map(sh.path, Args(run.words, "-m --mode").operands):
+        sh.made.update([path.rstrip("/"), *folders_above(path)])
+
+
+def remove_files(sh: Shell, run: Run) -> None:
+    args = Args(run.words)
+    deep = args.has("-r -R --recursive") or run.name in ("rimraf", "trash")
+    for name in args.operands:
+        sh.changes(REMOVE, name, follow=name.endswith("/"), covers=everything if deep else None)
+
+
+def copy_files(sh: Shell, run: Run) -> None:
+    """`cp`, `mv`, `install` and `ln`."""
+    valued = "-t --target-directory -S --suffix" + (" -m -o -g --mode --owner --group" if run.name == "install" else "")
+    args = Args(run.words, valued)
+    folder = args.value("-t --target-directory")
+    sources, target = (args.operands, folder + "/") if folder else (args.operands[:-1], "".join(args.operands[-1:]))
+    keeps = args.has("-n --no-clobber") or (run.name == "ln" and not args.has("-f --force"))
+    deep = run.name == "mv" or (run.name == "cp" and args.has("-r -R -a --recursive --archive"))
+    exact = args.has("-T --no-target-directory") or (run.name == "ln" and args.has("-n"))
+    for source in sources:
+        goal = target if exact else into_folder(sh, source, target)
+        if keeps and sh.exists(goal):
+            continue
+        if run.name == "ln":
+            sh.does(REPLACE, goal, follow=False)
+        elif deep or not sh.is_folder(source):
+            transfer(sh, MOVE if run.name == "mv" else "copy", source, goal, follow=run.name == "cp")
+
+
+def rsync(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-e -f --exclude --include --filter --rsh --exclude-from --files-from")
+    *sources, target = args.operands or [UNKNOWN]
+    narrowed = "-n --dry-run --list-only --ignore-existing -f --filter --include --exclude-from --files-from"
+    if args.has(narrowed) or ":" in target[2:]:
+        return
+    for source in sources:
+        if not sh.is_folder(source):
+            transfer(sh, "copy", source, into_folder(sh, source, target))
+        elif args.has("-a -r --archive --recursive"):
+            goal = target if source.endswith("/") else into_folder(sh, source, target + "/")
+            sh.changes(REPLACE, goal, covers=synced(sh.path(source), args))
+
+
+def synced(origin: str, args: Args) -> Callable[[str], bool]:
+    deletes = any(name.startswith("--delete") for name, _ in args.options)
+    excluded = args.values("--exclude")
+    return lambda name: (deletes or os.path.lexists(f"{origin}/{name}")) and not matches_any(name, excluded)
+
+
+def dd(sh: Shell, run: Run) -> None:
+    given = dict(word.partition("=")[::2] for word in run.words)
+    sh.does(EDIT if "notrunc" in given.get("conv", "") else REPLACE, given.get("of", ""))
+
+
+def sed(sh: Shell, run: Run) -> Output | None:
+    words = list(run.words)
+    for at in reversed(range(1, min(len(words), 20))):  # macOS: `-i ''` and `-i .bak`
+        if re.fullmatch(r"-[a-zA-Z]*i", words[at - 1]) and re.fullmatch(r"|\.\w+", words[at]):
+            del words[at]
+    args = Args(words, "-e -f -l -i? --expression --file")
+    scripts = args.values("-e --expression")
+    names = args.operands if scripts or args.has("-f --file") else args.operands[1:]
+    for script in scripts or args.operands[:1]:
+        for name in re.findall(r"(?m)^(?:[\d,$]*|/[^/\n]*/)w (.+)$", script):
+            sh.does(REPLACE, name)
+    if not args.has("-i --in-place"):
+        output = shown(sh, names, run.stdin)
+        output.shows = output.shows if args.has("-n --quiet") else []
+        return output
+    for name in names:
+        sh.changes(EDIT, name, follow=args.has("--follow-symlinks"))
+    return None
+
+
+def perl(sh: Shell, run: Run) -> None:
+    """And ruby, which spells it the same."""
+    args = Args(run.words, "-e -E -i? -I -M? -m? -F? -r -C? -x?")
+    sh.plan.opaque = sh.plan.opaque or not args.has("-p -n")
+    for name in args.operands[0 if args.has("-e -E") else 1 :] if args.has("-i") else ():
+        sh.changes(EDIT, name, follow=False)
+
+
+def awk(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-F -v -f -i --include")
+    program, *names = ([""] if args.has("-f") else []) + (args.operands or [""])
+    for arrow, name in re.findall(r'\bprintf?\b[^;{}>\n]{0,200}(>>?) ?"([^"]+)"\s*(?:[;}]|$)', program):
+        sh.does(REPLACE if arrow == ">" else EDIT, name)
+    for name in names if "inplace" in args.values("-i --include") else ():
+        sh.changes(EDIT, name)
+
+
+def line_editor(sh: Shell, run: Run) -> None:
+    """`ed`, `ex` and `vim`, when their commands are in sight and one of them writes."""
+    args = Args(run.words, "-c -p -u --cmd")
+    names = [name for name in args.operands if not name.startswith("+")]
+    commands = "\n".join([*args.values("-c"), *(name[1:] for name in args.operands if name.startswith("+"))])
+    for name in names if re.search(r"(?m)(?:^|\|) ?:?(?:wq?|x)!?$", f"{commands}\n{run.stdin.text()}") else ():
+        sh.does(EDIT, name)
+
+
+def compress(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-S -T --suffix")
+    suffix = {"g": ".gz", "b": ".bz2"}.get(run.name[0], ".xz")
+    expands = "un" in run.name or args.has("-d --decompress")
+    for name in () if args.has("-c --stdout -l --list -t --test") else args.operands:
+        goal = name.removesuffix(suffix) if expands else name + suffix
+        if args.has("-f --force") or not sh.exists(goal):
+            sh.does(REPLACE, goal)
+            if not args.has("-k --keep"):
+                sh.changes(MOVE, name, follow=False)
+
+
+def stripped(name: str, count: str) -> str:
+    return "/".join(name.split("/")[int(count) if count.isdecimal() and len(count) < 4 else 0 :])
+
+
+def patched_names(patch: str) -> list[str]:
+    """The names in a unified diff's headers, as written."""
+    pairs = re.findall(r"(?m)^--- ([^\t\r\n]+)[^\n]*\n\+\+\+ ([^\t\r\n]+)", patch)
+    names = [old if new == "/dev/null" else new for old, new in pairs]
+    names += ["a/" + name for name in re.findall(r"(?m)^rename (?:from|to) ([^\r\n]+)", patch)]
+    return [unquote_name(name) for name in names]
+
+
+def unquote_name(name: str) -> str:
+    """Git puts a name with accents in quotes, with octal escapes."""
+    if not name.startswith('"'):
+        return name
+    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda found: bytes([int(found[1], 8)]), os.fsencode(name[1:-1])))
+
+
+def patch(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-p -i -o -d -r -z -B -F --strip --input --output --directory")
+    if args.has("--dry-run --check -C"):
+        return
+    source = args.value("-i --input") or args.operand(1)
+    count = args.value("-p --strip")
+    names = args.values("-o --output") or args.operands[:1]
+    for name in names or patched_names((sh.content(source) if source else run.stdin).text()):
+        name = name if names else stripped(name, count) if count else os.path.basename(name)
+        sh.does(EDIT, os.path.join(args.value("-d --directory"), name))
+
+
+def read_agent_patch(sh: Shell, text: str) -> None:
+    """The `*** Begin Patch` format of Codex."""
+    hows = {"Add File": REPLACE, "Update File": EDIT, "Delete File": REMOVE, "Move to": REPLACE}
+    previous = ""
+    for verb, name in re.findall(r"(?m)^\*\*\* (Add File|Update File|Delete File|Move to): ([^\r\n]+)", text):
+        if verb == "Move to":
+            sh.does(MOVE, previous, follow=False)
+        previous = name.strip()
+        sh.does(hows[verb], previous, follow=verb != "Delete File")
+
+
+def archive_names(sh: Shell, name: str) -> list[str]:
+    import io
+    import tarfile
+    import zipfile
+
+    data = read_bytes(sh.path(name)) or b""
+    sh.budget.spend(len(data) // 64)
+    names = []
+    try:
+        if data.startswith(b"PK"):
+            return zipfile.ZipFile(io.BytesIO(data)).namelist()
+        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+            for member in archive:
+                sh.budget.spend(member.size // 256 + 50)  # before it is unpacked to reach the next
+                names.append(member.name)
+    except (tarfile.TarError, zipfile.BadZipFile, OSError, EOFError, zlib.error):
+        pass
+    return names
+
+
+def extract(sh: Shell, archive: str, wanted: list[str], unwanted: list[str], place: Callable[[str], str]) -> None:
+    """Only files that are there already count: an archive may hold thousands that nobody works on."""
+    for name in archive_names(sh, archive):
+        sh.budget.spend(len(wanted) + len(unwanted))
+        if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted):
+            sh.changes(REPLACE, place(name), follow=False)
+
+
+def tar(sh: Shell, run: Run) -> None:
+    words = [("" if word.startswith("-") else "-") + word for word in run.words[:1]] + run.words[1:]
+    args = Args(words, "-f -C -T -X --file --directory --exclude --strip-components")
+    archive, folder = args.value("-f --file", "-"), args.value("-C --directory")
+    if args.has("-c --create -r --append -u --update") and archive != "-":
+        sh.does(REPLACE if args.has("-c --create") else EDIT, archive)
+    elif args.has("-x --extract") and not args.has("-O --to-stdout -k --keep-old-files --skip-old-files"):
+        count = args.value("--strip-components")
+        extract(sh, archive, args.operands, args.values("--exclude"), lambda n: os.path.join(folder, stripped(n, count)))
+
+
+def unzip(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-d -x -P")
+    if args.has("-o") and not args.has("-l -p -t -c -v -Z"):
+        flatten = os.path.basename if args.has("-j") else str
+        extract(sh, args.operand(0), args.operands[1:], args.values("-x"),
+                lambda name: os.path.join(args.value("-d"), flatten(name)))  # fmt: skip
+
+
+PYTHON_FILES, SCRIPT_FILES = ".py .pyi .ipynb", ".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte"
+WEB_FILES = SCRIPT_FILES + " .json .jsonc .css .scss .less .html .md .mdx .yaml .yml .graphql"
+FORMATTER_VALUES = (
+    "--config --line-length --target-version --select --ignore --extend-select --exclude --extend-exclude --profile "
+    "--output-format --stdin-filename --stdin-filepath --log-level --ignore-path --ignore-pattern --parser --plugin "
+    "--ext --rule --max-warnings --format --edition --config-path --tab-width --print-width --skip --settings-path "
+    "--max-line-length --manifest-path --package --emit "
+)
+CHECK_ONLY = "--check --check-only --diff --stdin-filename --stdin-filepath --stdin --no-fix --fix-dry-run --dry-run "
+
+
+def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = "", default: str = "") -> Program:
+    """Rewrites the files that it is given, and those with its suffixes in the folders that it is given."""
+
+    def rewrite(sh: Shell, run: Run) -> None:
+        args = Args(run.words[: run.words.index("--")] if run.name == "cargo" and "--" in run.words else run.words,
+                    FORMATTER_VALUES + valued)  # fmt: skip
+        checks = args.has(CHECK_ONLY + unless) or "--check" in run.words or "stdout" in args.values("--emit")
+        if (checks and not args.has("--write")) or (needs and not args.has(needs)):
+            return
+        excluded = [*CACHES, *",".join(args.values("--exclude --extend-exclude --skip --ignore-pattern")).split(",")]
+        endings = tuple(suffixes.split())
+
+        def covers(name: str) -> bool:
+            return name.endswith(endings) and not matches_any(name, filter(None, excluded))
+
+        for operand in args.operands or default.split():
+            for pattern in expand_braces(operand.removesuffix("/..."), sh.budget):
+                for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
+                    sh.changes(EDIT, name, covers=covers)
+        sh.plan.opaque = True  # it also rewrites files that the ledger does not know
+
+    return rewrite
+
+
+def subcommands(**programs: Program) -> Program:
+    def choose(sh: Shell, run: Run) -> Output | None:
+        verb = next((word for word in run.words if not word.startswith(("-", "+"))), "")
+        if verb not in programs:
+            sh.plan.opaque = True
+            return None
+        run.words = run.words[run.words.index(verb) + 1 :]
+        return programs[verb](sh, run)
+
+    return choose
+
+
+# ======================================================================================================================
+# List programs: those whose output names files for another program to change
+# ======================================================================================================================
+
+
+class Find:
+    """Evaluates a find expression against the disk. A test that it does not know makes the result unknown."""
+
+    FLAGS = ("-print", "-print0", "-depth", "-xdev", "-true", "-prune", "-delete", "-follow")
+    TESTS = ("-name", "-iname", "-path", "-ipath", "-wholename", "-type", "-maxdepth", "-mindepth")
+
+    def __init__(self, sh: Shell, words: list[str]) -> None:
+        words = words[1:] if words[:1] in (["-L"], ["-H"], ["-P"]) else words
+        count = next((at for at, word in enumerate(words) if word.startswith(("-", "(", "!"))), len(words))
+        self.sh, self.roots = sh, words[:count] or ["."]
+        self.terms: list[list[str]] = []
+        rest = iter(words[count:])
+        for word in rest:
+            term = [word, next(rest, "")] if word in self.TESTS else [word]
+            if word in ("-exec", "-execdir"):
+                for argument in rest:
+                    if argument in (";", "+"):
+                        break
+                    term.append(argument)
+            self.terms.append(term)
+        operators = ("(", ")", "!", "-not", "-a", "-and", "-o", "-or", "-exec", "-execdir")
+        self.known = all(term[0] in (*self.FLAGS, *self.TESTS, *operators) for term in self.terms)
+        self.acted: list[tuple[list[str], str]] = []  # each action, with the path that it is taken on
+        self.at, self.path, self.kind, self.pruned = 0, "", "", False
+
+    def limit(self, test: str, default: int) -> int:
+        return next((int(t[1][:4]) for t in self.terms if t[0] == test and t[1].isdecimal()), default)
+
+    def walk(self) -> None:
+        prints = not any(term[0].startswith(("-print", "-exec", "-delete")) for term in self.terms)
+        least, most = self.limit("-mindepth", 0), self.limit("-maxdepth", 999)
+        waiting = [(root, "d" if self.sh.is_folder(root) else "f", 0) for root in self.roots if self.sh.exists(root)]
+        while waiting:
+            self.path, self.kind, depth = waiting.pop()
+            self.at, self.pruned = 0, False
+            self.sh.budget.spend(len(self.terms))
+            if depth >= least and self.either(True) and prints:
+                self.acted.append((["-print"], self.path))
+            if self.kind == "d" and depth < most and not self.pruned and os.path.basename(self.path) not in CACHES:
+                for entry in entries_of(self.sh.path(self.path), self.sh.budget):
+                    kind = "l" if entry.is_symlink() else "d" if entry.is_dir() else "f"
+                    waiting.append((f"{self.path.rstrip('/')}/{entry.name}", kind, depth + 1))
+
+    def either(self, live: bool) -> bool:
+        """Reads terms up to a closing parenthesis. Without `live` they are passed over, as after a failed test."""
+        settled, holds, negated = False, True, False
+        while self.at < len(self.terms):
+            term = self.terms[self.at]
+            self.at += 1
+            active = live and holds and not settled
+            if term[0] == ")":
+                break
+            if term[0] in ("-o", "-or"):
+                settled, holds = settled or holds, True
+            elif term[0] in ("!", "-not"):
+                negated = not negated
+            else:
+                result = self.either(active) if term[0] == "(" else active and self.test(term)
+                holds, negated = holds and result != negated, False
+        return settled or holds
+
+    def test(self, term: list[str]) -> bool:
+        test = term[0]
+        if test.endswith(("name", "path")):
+            subject = os.path.basename(self.path) if test in ("-name", "-iname") else self.path
+            return matches(subject.lower(), term[1].lower()) if test.startswith("-i") else matches(subject, term[1])
+        if test.startswith(("-print", "-exec", "-delete")):
+            self.acted.append((term, self.path))
+        self.pruned = self.pruned or test == "-prune"
+        return test != "-type" or self.kind in term[1]
+
+
+def find(sh: Shell, run: Run) -> Output:
+    search = Find(sh, run.words)
+    commands = [Run(term[1:], run.stdin) for term in search.terms if term[0].startswith("-exec") and term[1:]]
+    writers = [command for command in commands if command.name not in (*HARMLESS, "grep", "cat", "head", "echo")]
+    changes = ["-delete"] in search.terms or any(program_for(sh, command) for command in writers)
+    sh.plan.opaque = sh.plan.opaque or changes or bool(writers)
+    if not search.known or len(commands) > 1:  # the first command may be a test that decides the second
+        return Output()
+
+    def listing() -> str:
+        search.walk()
+        return "".join(path + "\n" for term, path in search.acted if term[0].startswith("-print"))
+
+    output = Output(UNKNOWN if commands and not changes else listing)
+    if changes:
+        output.text()
+    for term, path in search.acted:
+        inner = sh.fork()
+        if term[0] == "-delete":
+            sh.changes(REMOVE, path, follow=False)
+        elif term[0] == "-execdir":
+            inner.cwd, path = sh.path(os.path.dirname(path)), os.path.basename(path)
+        run_program(inner, [word.replace("{}", path) for word in term[1:]], Output())
+    return output
+
+
+def grep(sh: Shell, run: Run) -> Output | None:
+    """`grep -l` and `rg -l` list the files that hold the plain text in the pattern; the pattern itself is never run."""
+    valued = "-e -f -m -A -B -C --regexp --include --exclude --exclude-dir"
+    args = Args(run.words, valued + (" -g -t -T -r --glob --type" if run.name == "rg" else ""))
+    if not args.has("-l --files-with-matches") or args.has("-v -f -T"):
+        return None
+    patterns = args.values("-e --regexp")
+    roots = args.operands[0 if patterns else 1 :] or ["."]
+    globs = [g for glob in args.values("--include -g --glob") for g in expand_braces(glob, sh.budget)]
+    wanted = [glob for glob in globs if not glob.startswith("!")] + ["*." + kind for kind in args.values("-t --type")]
+    unwanted = args.values("--exclude --exclude-dir") + [glob[1:] for glob in globs if glob.startswith("!")]
+    needles = [n.lower() for text in patterns or args.operands[:1] for n in plain_texts(text, args.has("-F"))]
+
+    def listing() -> str:
+        deep = run.name == "rg" or args.has("-r -R --recursive")
+        names = [root for root in roots if not sh.is_folder(root)]
+        for root in filter(sh.is_folder, roots if deep else ()):
+            names += [f"{root.rstrip('/')}/{name}" for name in files_beneath(sh.path(root), sh.budget)]
+        names = [name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)]
+        texts = ((name, sh.read(sh.path(name)).lower()) for name in names)
+        return "".join(name + "\n" for name, text in texts if any(needle in text for needle in needles))
+
+    return Output(UNKNOWN if UNKNOWN in "".join(needles) else listing)
+
+
+def plain_texts(pattern: str, fixed: bool) -> list[str]:
+    """For each alternative of a regular expression, the longest text that any match must hold."""
+    if fixed:
+        return [pattern]
+    special = r"\[[^\]]{0,99}\]|\{[\d,]{0,9}\\?\}|\\\w|.\\?[*?]|[\\.^$+()]"
+    return [max(re.split(special, choice), key=len) for choice in pattern.split("|")[:20]]
+
+
+def xargs(sh: Shell, run: Run) -> Output | None:
+    args = Args(run.words, "-I -i? -n -d -P -L -s -a --max-args --delimiter --max-procs", in_order=True)
+    if not args.operands or args.has("-a") or not program_for(sh, Run(args.operands, run.stdin)):
+        return run_program(sh, args.operands, Output()) if args.operands else None
+    if args.operands[0] in ("grep", "rg", "cat", "head", "tail", "echo") and "-l" not in args.operands:
+        return None
+    text = run.stdin.text()
+    items = text.splitlines() if args.has("-I -i -0 --null -d --delimiter") else text.split()
+    if not args.has("-I -i"):
+        return run_program(sh, args.operands + items, Output()) if items else None
+    mark = args.value("-I -i") or "{}"
+    return joined([run_program(sh, [word.replace(mark, item) for word in args.operands], Output()) for item in items])
+
+
+def sort(sh: Shell, run: Run) -> Output:
+    args = Args(run.words, "-o -k -t -S -T --output")
+    output = shown(sh, args.operands, run.stdin, whole=True)  # the order of a list of files does not matter
+    output.shows = []
+    for name in args.values("-o --output"):
+        sh.saves(name, output)
+    return output
+
+
+def git_listing(sh: Shell, verb: str, words: list[str]) -> Output:
+    """`git rev-parse --show-toplevel`, `git ls-files` and `git diff --name-only`, answered from the index."""
+    args, cwd = Args(words), sh.cwd
+
+    def listing() -> str:
+        checkout = checkout_of(real_path(cwd)) if cwd else None
+        if checkout and words == ["--show-toplevel"]:
+            return checkout.root
+        flags = {name for name, _ in args.options} - {"-z", "--name-only", "--diff-filter", "-m", "--modified"}
+        specs = args.operands[args.operands[:1] == ["HEAD"] :]
+        if not checkout or flags or verb == "rev-parse" or (verb == "diff" and not args.has("--name-only")):
+            return UNKNOWN
+        index = checkout.index(sh.budget)
+        names = select_paths(index, specs or ([] if verb == "diff" else ["."]), checkout, cwd)
+        if verb == "diff" or args.has("-m --modified"):
+            states = ((name, status_of(f"{checkout.root}/{name}")) for name in names)
+            names = [name for name, now in states if not now or (now.st_size, int(now.st_mtime)) != index[name]]
+        base = checkout.root if verb == "diff" else real_path(cwd)
+        return "".join(os.path.relpath(f"{checkout.root}/{name}", base) + "\n" for name in names)
+
+    return Output(listing)
+
+
+# ======================================================================================================================
+# Services: which ones a command starts or stops
+# ======================================================================================================================
+
+SERVICE_VERBS = {
+    verb: how
+    for how, verbs in {
+        STOP: "stop kill down pause unload bootout delete del",
+        START: "start up unpause load bootstrap run",
+        RESTART: "restart try-restart reload-or-restart kickstart",
+    }.items()
+    for verb in verbs.split()
+}
+
+
+def add_service(sh: Shell, verb: str, names: Iterable[str]) -> None:
+    for name in names if verb in SERVICE_VERBS else ():
+        if name and UNKNOWN not in name and len(name) < 200 and len(sh.plan.effects) < MAX_FILES:
+            key = "service:" + name.removesuffix(".service")
+            effect = Effect(SERVICE_VERBS[verb], key, key)
+            effect.position = sh.plan.programs
+            add_effect(sh.plan, effect)
+
+
+def service_manager(valued: str = "", unless: str = "") -> Program:
+    """`PROGRAM VERB NAME...`"""
+
+    def manage(sh: Shell, run: Run) -> None:
+        args = Args(run.words, valued)
+        verb = args.operand(0)
+        if args.has("--now"):
+            verb = {"disable": "stop", "mask": "stop", "enable": "start"}.get(verb, verb)
+        names = args.values("--name") or args.operands[1:]
+        if run.name == "launchctl":  # a label, a domain and label, or the path of a property list
+            names = [os.path.basename(name).removesuffix(".plist") for name in names[-1:]]
+        add_service(sh, "" if args.has(unless) else verb, names)
+
+    return manage
+
+
+def docker(sh: Shell, run: Run) -> None:
+    outer = Args(run.words, "-H -c -l --host --context --config --log-level", in_order=True)
+    words = outer.operands[outer.operands[:1] == ["container"] :]
+    if outer.has("-H --host"):
+        return
+    if words[:1] == ["compose"]:
+        compose(sh, Run(words, run.stdin))
+        return
+    args = Args(words, "-t -s --time --timeout --signal --name" if words[:1] != ["run"] else "--name")
+    verb = "stop" if args.operand(0) == "rm" and args.has("-f --force") else args.operand(0)
+    signals_only = verb == "kill" and not re.search("^$|KILL|TERM|9|15", args.value("-s --signal"))
+    add_service(sh, "" if signals_only else verb, args.values("--name") if verb == "run" else args.operands[1:])
+    sh.plan.opaque = sh.plan.opaque or verb in ("run", "exec", "cp")
+
+
+def compose(sh: Shell, run: Run) -> None:
+    """The key is PROJECT/SERVICE, or the project alone for all of it: `db` of one project is not `db` of another."""
+    valued = "-f -p -t --file --project-name --profile --env-file --project-directory --timeout --scale --rmi --pull"
+    args = Args(run.words, valued)
+    folder = args.value("--project-directory") or os.path.dirname(args.value("-f --file")) or "."
+    project = args.value("-p --project-name") or os.path.basename(os.path.normpath(sh.path(folder) or UNKNOWN)).lower()
+    verb = "" if args.operand(0) == "run" or args.has("--dry-run") else args.operand(0)
+    add_service(sh, verb, [f"{project}/{name}" for name in args.operands[1:]] or [project])
+    sh.plan.opaque = sh.plan.opaque or args.operand(0) in ("run", "exec")
+
+
+# ======================================================================================================================
+# Program table: every program that the guard knows
+# ======================================================================================================================
+
+GIT_SWEEPS = (
+    "add", "stage", "commit", "stash", "reset", "restore", "checkout", "switch", "clean", "merge", "pull", "rebase",
+    "cherry-pick", "revert", "apply", "am", "mv", "rm", "worktree",
+)  # fmt: skip
+
+
+def git(sh: Shell, run: Run) -> Output | None:
+    """Only lists the command. The Git section asks git about it once the whole call has been read."""
+    args = Args(run.words, "-C -c --git-dir --work-tree --namespace", in_order=True)
+    inner, verb, words = sh.fork(), args.operand(0), args.operands[1:]
+    for folder in args.values("-C"):
+        inner.cwd = inner.path(folder)
+    if args.has("--git-dir --work-tree") or not {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}.isdisjoint(sh.variables):
+        inner.cwd = ""
+    if verb in ("diff", "log", "show", "archive"):
+        for name in Args(words, "--output -o").values("--output -o"):
+            inner.does(REPLACE, name)
+    if verb in ("rev-parse", "ls-files", "diff"):
+        return git_listing(inner, verb, words)
+    if verb in GIT_SWEEPS:
+        sources = [inner.content(word) for word in words if not word.startswith("-")] if verb in ("apply", "am") else []
+        patches = joined(sources or [run.stdin]).text() if verb in ("apply", "am") else ""
+        sh.plan.git.append((inner.cwd, args.operands, patches))
+    return None
+
+
+def hook_runner(sh: Shell, run: Run) -> None:
+    sh.plan.git.append((sh.cwd, [run.name.replace("_", "-").partition("@")[0], *run.words], ""))
+    sh.plan.opaque = True
+
+
+def program_table() -> dict[str, Program]:
+    runner_values = "-p -w --package --with --python --from --project --directory --group --extra --filter --env-file"
+    rows: dict[str, Program] = {
+        # The shell's own
+        "cd pushd popd": change_folder,
+        "exit return break continue": stop_flow,
+        "read unset shift mapfile readarray": forget_variables,
+        "test [": evaluate_test,
+        "true :": lambda sh, run: Output("", True),
+        "false": lambda sh, run: Output("", False),
+        "echo": echo,
+        "printf": printf,
+        "pwd basename dirname realpath readlink": name_part,
+        "mktemp": temporary_name,
+        "eval": evaluate_words,
+        "bash sh zsh dash ksh source .": run_shell,
+        # Wrappers
+        "env": wrapper("-u -C --unset --chdir", folder="-C --chdir"),
+        "sudo doas": wrapper("-u -g -h -p -C -D --user --chdir", folder="-D --chdir", unless="-l -v"),
+        "timeout gtimeout": wrapper("-s -k --signal --kill-after", skip=1),
+        "flock": wrapper("-w -E --timeout", skip=1),
+        "command": wrapper(unless="-v -V"),
+        "builtin exec nohup time setsid caffeinate busybox": wrapper("-a -f -o"),
+        "nice ionice stdbuf": wrapper("-n -c -i -o -e"),
+        "npx bunx uvx pnpx": wrapper(runner_values),
+        "uv poetry pipenv pdm hatch pipx rye": wrapper(runner_values, verbs="run", folder="--directory"),
+        "npm pnpm yarn bun bundle": wrapper(runner_values + " -C", verbs="exec dlx x", folder="-C"),
+        "xargs": xargs,
+        # Reading and listing
+        "cat less more bat": viewer(),
+        "head tail": viewer("-n -c --lines --bytes"),
+        "nl": viewer("-b -n -s -w -v -i"),
+        "find": find,
+        "grep egrep rg": grep,
+        # Writing
+        "tee sponge": tee,
+        "touch": touch_files,
+        "mkdir": make_folders,
+        "rm unlink rimraf trash": remove_files,
+        "cp mv install ln": copy_files,
+        "rsync": rsync,
+        "dd": dd,
+        "sort": sort,
+        "truncate": file_tool(REPLACE, "-s -r --size --reference"),
+        "shred": file_tool(REMOVE, "-n -s"),
+        "uniq": file_tool(REPLACE, "-f -s -w", skip=1),
+        "json.tool": file_tool(REPLACE, "--indent", skip=1),
+        "curl iconv pandoc shuf": file_tool(REPLACE, "-H -X -d", output="-o --output"),
+        "wget": file_tool(REPLACE, output="-O --output-document"),
+        "dos2unix unix2dos": file_tool(EDIT, unless="-n -i --info"),
+        "yq": file_tool(EDIT, needs="-i --inplace --in-place", skip=1),
+        "sd": file_tool(EDIT, "-f -n", unless="-p --preview", skip=2),
+        "sed gsed": sed,
+        "perl ruby": perl,
+        "awk gawk mawk": awk,
+        "ed ex vi vim nvim": line_editor,
+        "gzip gunzip bzip2 bunzip2 xz unxz": compress,
+        "tar": tar,
+        "unzip": unzip,
+        "zip": lambda sh, run: sh.does(EDIT, Args(run.words, "-x -i").operand(0).removeprefix("-")),
+        "patch": patch,
+        "apply_patch": lambda sh, run: read_agent_patch(sh, "".join(run.words) or run.stdin.text()),
+        "python py pypy": interpreter(PythonReader, "-c", "-m -W -X"),
+        "node nodejs tsx": interpreter(NodeReader, "-e -p --eval --print", "-r --require --import --input-type"),
+        # Formatters and fixers
+        "ruff": subcommands(
+            format=formatter(PYTHON_FILES, default="."),
+            check=formatter(PYTHON_FILES, needs="--fix --fix-only --add-noqa", default="."),
+        ),
+        "black": formatter(PYTHON_FILES, unless="-c --code", valued="-l -t"),
+        "isort": formatter(PYTHON_FILES, unless="-c -d --stdout --df", valued="-l -w -p -s"),
+        "autopep8 yapf autoflake docformatter": formatter(PYTHON_FILES, needs="-i --in-place"),
+        "pyupgrade": formatter(PYTHON_FILES),
+        "prettier": formatter(WEB_FILES, needs="-w --write"),
+        "eslint oxlint standard": formatter(SCRIPT_FILES, needs="--fix", valued="-c -f", default="."),
+        "stylelint": formatter(".css .scss .less", needs="--fix"),
+        "biome": subcommands(**dict.fromkeys(
+            ("format", "check", "lint"), formatter(SCRIPT_FILES + " .json .css", "--write --apply --fix", default=".")
+        )),
+        "gofmt goimports gofumpt": formatter(".go", needs="-w", valued="-r -local"),
+        "go": subcommands(fmt=formatter(".go", unless="-n", default="*.go"), fix=formatter(".go", default="*.go")),
+        "rustfmt": formatter(".rs"),
+        "cargo": subcommands(
+            fmt=formatter(".rs", unless="-p --package", default="."),
+            fix=formatter(".rs", unless="-p --package", default="."),
+            clippy=formatter(".rs", needs="--fix", unless="-p --package", default="."),
+        ),
+        "clang-format": formatter(".c .h .cc .cpp .hpp", needs="-i"),
+        "shfmt": formatter(".sh .bash", needs="-w --write", valued="-i"),
+        # Git and services
+        "git": git,
+        "pre-commit pre_commit lint-staged": hook_runner,
+        "systemctl": service_manager("-s -t -p -o -n --signal --type", unless="-H --host -M --machine --dry-run"),
+        "pm2": service_manager("-i --name --only --env --interpreter --cwd"),
+        "supervisorctl": service_manager("-c -s -u -p"),
+        "launchctl": service_manager(),
+        "brew": subcommands(services=service_manager()),
+        "service rc-service": lambda sh, run: add_service(sh, Args(run.words).operand(1), run.words[:1]),
+        "docker podman": docker,
+        "docker-compose podman-compose": compose,
+        "collision-guard collision_guard collision_guard.py": own_command,
+    }  # fmt: skip
+    return {name: program for names, program in rows.items() for name in names.split()}
+
+
+PROGRAMS: dict[str, Program] = {}  # filled by the first shell command: most hook calls have none
+
+
+def new_shell(plan: Plan, cwd: str) -> Shell:
+    if not PROGRAMS:
+        PROGRAMS.update(program_table())
+    return Shell(plan, cwd, PROGRAMS)
+
+
+# ======================================================================================================================
+# PowerShell: its words and cmdlets. Any other program goes to the table above.
+# ======================================================================================================================
+
+POWERSHELL_TOKEN = (
+    r"<#[\s\S]*?(?:#>|\Z)|#[^\n]*|`\r?\n|@'[\s\S]*?(?:\n'@|\Z)|@\"[\s\S]*?(?:\n\"@|\Z)|[\d*]?>>?(?:&\d)?|&&|\|\||@?[({]"
+    r"""|[;|\n)},=&]|(?:'[^']*'?|"(?:[^"`]|`[\s\S])*"?|\$\{\w+\}|`.|(?<=[\w-])=(?=\w)|[^\s;|(){},=&>'"`])+"""
+)
+# Each cmdlet with its aliases: what it does, and the parameters that its first operands stand for.
+CMDLETS = {
+    "get-content gc cat type": (READ, "path"),
+    "set-content sc": (REPLACE, "path value"),
+    "add-content ac": (EDIT, "path value"),
+    "clear-content clc": (REPLACE, "path"),
+    "out-file tee-object tee export-csv epcsv": (REPLACE, "path"),
+    "new-item ni": ("new", "path"),
+    "remove-item ri rm del erase rd rmdir": (REMOVE, "path"),
+    "copy-item cpi cp copy": ("copy", "path destination"),
+    "move-item mi mv move": (MOVE, "path destination"),
+    "rename-item rni ren": ("rename", "path newname"),
+    "set-location sl cd chdir push-location pushd": ("cd", "path"),
+    "pop-location popd": ("cd", ""),
+    "stop-service spsv": (STOP, "name"),
+    "start-service sasv": (START, "name"),
+    "restart-service": (RESTART, "name"),
+}
+SWITCHES = ("recurse", "force", "whatif", "append", "noclobber", "nonewline", "raw", "passthru", "confirm", "verbose",
+            "notypeinformation", "wait", "nowait")  # fmt: skip
+PARAMETERS = ("path", "literalpath", "filepath", "destination", "newname", "name", "value", "itemtype", "encoding",
+              "filter", "include", "exclude", "variable")  # fmt: skip
+
+
+def run_powershell(sh: Shell, text: str) -> Output:
+    """Brackets only part statements: what they hold is read as if it ran, and its value is unknown."""
+    if len(text) > MAX_COMMAND:
+        raise Unchecked(f"a command longer than {MAX_COMMAND // MB} MB")
+    result = Output()
+    statements: list[list[str]] = [[]]
+    for found in re.finditer(POWERSHELL_TOKEN, text + "\n"):
+        token = found.group()
+        sh.budget.spend(2)
+        if token.lstrip("@") in ("(", "{"):
+            statements[-1].append(UNKNOWN)
+            statements.append([])
+        elif token in (";", "|", "\n", "&&", "||", ")", "}"):
+            if not any(outer[:1] in (["function"], ["filter"]) for outer in statements[:-1]):
+                result.shows += powershell_statement(sh, statements[-1], result.inputs)
+            statements[-1] = []
+            if token in ")}" and len(statements) > 1:
+                statements.pop()
+        elif not token.startswith(("#", "<#", "`\n", "`\r")):
+            statements[-1].append(token)
+        if len(statements) > MAX_NESTING:
+            raise Unchecked(f"nested deeper than {MAX_NESTING}")
+    return result
+
+
+def powershell_word(sh: Shell, token: str) -> str:
+    def value(found: re.Match[str]) -> str:
+        name = (found[2] or "").strip("{}").lower().removeprefix("env:")
+        known = sh.lookup(name) or sh.lookup(name.upper()) or [UNKNOWN]
+        return found[1] or (UNKNOWN if found[3] else known[0])
+
+    def piece(found: re.Match[str]) -> str:
+        text = found.group()
+        if text.startswith("'"):
+            return text[1:-1]
+        variable = r"`(.)|\$(\{\w+\}|(?:env:)?\w*)" + ("()" if text.startswith('"') else r"([.\[])?")
+        return re.sub(variable, value, text.strip('"'))
+
+    word = UNKNOWN if token.startswith("@") else re.sub(r"""'[^']*'|"(?:[^"`]|`.)*"|[^'"]+""", piece, token)
+    sh.budget.spend(len(word) // 16)
+    return expand_text(sh, [(TEXT, word.replace("\\", "/"), False)])
+
+
+def powershell_statement(sh: Shell, tokens: list[str], read: set[str]) -> list[str]:
+    """Returns the files that it reads. `read` gathers them, since saving one of those is an edit."""
+    if tokens[1:2] == ["="] and tokens[0].startswith("$"):
+        plain = len(tokens) == 3 and tokens[2][0] in "'\"$"
+        sh.variables[tokens[0][1:].lower().removeprefix("env:")] = [powershell_word(sh, tokens[2]) if plain else UNKNOWN]
+        tokens = tokens[2:]
+    words: list[str] = []
+    targets = []
+    rest = iter(tokens[tokens[:1] == ["&"] :])
+    for token in rest:
+        if not re.fullmatch(r"[\d*]?>>?(&\d)?", token):
+            words.append(powershell_word(sh, token))
+        elif "&" not in token:
+            targets.append((powershell_word(sh, next(rest, UNKNOWN)), token.endswith(">>")))
+    name = words[0].lower() if words and tokens[0][0] not in "'\"" else ""
+    row = next((row for names, row in CMDLETS.items() if name in names.split()), None)
+    shows = []
+    if row:
+        sh.plan.programs += 1
+        shows = run_cmdlet(sh, row[0], cmdlet_parameters(words[1:], row[1].split()), read)
+    elif name and name not in ("sort", "sleep", "echo", "ls"):  # aliases there, not the programs
+        run_program(sh, [word for word in words if word not in (",", "=")], Output())
+    for target, appends in targets:
+        sh.does(EDIT if appends or sh.path(target) in read else REPLACE, target)
+    return [] if targets else shows
+
+
+def cmdlet_parameters(words: list[str], positions: list[str]) -> dict[str, list[str]]:
+    """A parameter may be shortened, and a comma adds to the value before it."""
+    given: dict[str, list[str]] = {}
+    operands: list[list[str]] = []
+    current: list[str] = []
+    wants_value = False
+    for word in words:
+        if word.startswith("-"):
+            short, _, value = word[1:].partition(":")
+            name = next((name for name in PARAMETERS + SWITCHES if name.startswith(short.lower())), short)
+            current = given.setdefault(name.replace("filepath", "path"), [value] if value else [])
+            wants_value = name not in SWITCHES and not value
+        elif word == ",":
+            wants_value = True
+        elif wants_value:
+            current.append(word)
+            wants_value = False
+        else:
+            current = [word]
+            operands.append(current)
+    free = [name for name in positions if name not in given and not (name == "path" and "literalpath" in given)]
+    return {**dict(zip(free, operands)), **given}
+
+
+def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]], read: set[str]) -> list[str]:
+    if not {"whatif", "noclobber", "filter", "include", "exclude", "variable"}.isdisjoint(given):
+        return []
+    names = given.get("literalpath") or [n for path in given.get("path", []) for n in glob_paths(sh, path) or [path]]
+    target = (given.get("destination") or given.get("newname") or ["."])[0]
+    if how in (STOP, START, RESTART):
+        add_service(sh, how, [name.lower() for name in given.get("name", [])])
+    elif how == "cd":
+        change_folder(sh, Run(["pushd", *names] if names else ["popd"], Output()))
+    elif how == READ:
+        read.update(map(sh.path, names))
+        return [sh.path(name) for name in names]
+    for name in names:
+        if how in (REPLACE, EDIT):
+            sh.does(EDIT if "append" in given or sh.path(name) in read else how, name)
+        elif how == REMOVE:
+            sh.changes(REMOVE, name, follow=False, covers=everything if "recurse" in given else None)
+        elif how == "rename":
+            transfer(sh, MOVE, name, os.path.join(os.path.dirname(name), target))
+        elif how in (MOVE, "copy"):
+            goal = into_folder(sh, name, target)
+            if how == "copy" or "force" in given or not sh.exists(goal):
+                transfer(sh, how, name, goal)
+        elif how == "new" and "".join(given.get("itemtype", [])).lower().startswith("d"):
+            sh.made.add(sh.path(name))
+        elif how == "new" and ("force" in given or not sh.exists(name)):
+            sh.does(REPLACE, os.path.join(name, *given.get("name", [])))
+    return []
+
+
+# ======================================================================================================================
+# Git: what a git command puts at stake, found by asking git and playing the call's commands in order
+# ======================================================================================================================
+
+
+class Repo:
+    """A checkout as it will be after the commands played so far."""
+
+    def __init__(self, checkout: Checkout, plan: Plan, shared: bool = True) -> None:
+        self.checkout, self.plan, self.cwd = checkout, plan, checkout.root
+        self.shared = shared  # another actor has written here
+        self.guards = ["core.fsmonitor=", "core.hooksPath=" + os.devnull, "protocol.allow=never"]
+        self.cache: dict[str, Any] = {}
+        self.tip = "HEAD"
+        self.new_commits = 0
+        self.new_stashes: list[tuple[set[str], set[str]]] = []  # tracked and untracked names, the newest first
+
+    def git(self, *words: str) -> str:
+        """Prints nothing if it fails. It takes no lock, fetches nothing and runs no configured program."""
+        import subprocess
+
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith("GIT_CONFIG_")}
+        environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", LC_ALL="C")
+        os.environ["NODEFAULTCURRENTDIRECTORYINEXEPATH"] = "1"  # or Windows would run a git.exe in the project
+        command = ["git", "-C", self.checkout.root, *(word for guard in self.guards for word in ("-c", guard)), *words]
+        try:
+            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment,
+                                  timeout=self.plan.budget.seconds() * 0.85, check=False)  # fmt: skip
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise Unchecked(f"git {words[0]} gave no answer ({type(error).__name__})") from error
+        return "" if done.returncode else os.fsdecode(done.stdout)
+
+    def names(self, *words: str) -> set[str]:
+        return set(self.git(words[0], "-z", *words[1:]).split("\0")) - {""}
+
+    def once(self, name: str, make: Callable[[], T]) -> T:
+        if name not in self.cache:
+            self.cache[name] = make()
+        value: T = self.cache[name]
+        return value
+
+    def config(self) -> dict[str, str]:
+        entries = self.once("config", lambda: self.names("config", "--get-regexp", r"^filter\.|\.autostash$"))
+        return dict(entry.partition("\n")[::2] for entry in entries)
+
+    def status(self) -> tuple[set[str], set[str]]:
+        """The names that are staged, and those that differ from the index."""
+        if "status" not in self.cache:
+            filters = {name.rpartition(".")[0] for name in self.config() if name.startswith("filter.")}
+            if any("=" in name for name in filters):
+                raise Unchecked("a git filter that cannot be turned off")
+            self.guards += [f"{name}.{part}" for name in filters for part in ("clean=", "process=", "required=false")]
+            lines = self.names("status", "--porcelain", "--no-renames", "-uno", "--ignore-submodules=all")
+            self.cache["status"] = tuple({line[3:] for line in lines if line[side] != " "} for side in (0, 1))
+        staged, modified = self.cache["status"]
+        return staged, modified
+
+    def dirty(self) -> set[str]:
+        return set.union(*self.status())
+
+    def untracked(self) -> set[str]:
+        return self.once("untracked", lambda: self.names("ls-files", "-o", "--exclude-standard"))
+
+    def ignored(self) -> set[str]:
+        return self.names("ls-files", "-o", "-i", "--exclude-standard", "--directory")
+
+    def stashes(self) -> list[str]:
+        return self.once("stashes", lambda: self.git("rev-list", "-g", "refs/stash", "--").split())
+
+    def commit(self, name: str) -> str:
+        """The commit that a revision names by now, or "". The call's own new commits count as the one before them."""
+        back = re.fullmatch(r"(?:HEAD|@)(?:(\^*)|~(\d{0,4}))", name)
+        if back:
+            steps = len(back[1]) if back[2] is None else int(back[2] or 1)
+            name = f"{self.tip}~{max(0, steps - self.new_commits)}"
+        name = "@{-1}" if name == "-" else name
+        if not name or name.startswith("-") or UNKNOWN in name:
+            return ""
+        return self.once(":" + name, lambda: self.git("rev-parse", "-q", "--verify", name + "^{commit}").strip())
+
+    def differences(self, *commits: str) -> set[str]:
+        """Between two commits, or between one and its parent."""
+        words = ("-r", "--name-only", "--no-renames", "--no-commit-id", "--root")
+        return self.names("diff-tree", *words, *commits) if all(commits) else set()
+
+    def base(self, commit: str) -> str:
+        return commit and self.git("merge-base", self.commit("HEAD"), commit).strip()
+
+    def select(self, names: Iterable[str], pathspecs: Sequence[str]) -> set[str]:
+        return set(select_paths(names, pathspecs, self.checkout, self.cwd))
+
+    def stake(self, row: str, how: str, names: Iterable[str], claims: bool = False) -> None:
+        for name in names:
+            self.plan.budget.spend()
+            path = f"{self.checkout.root}/{name.rstrip('/')}"
+            effect = Effect(how, path, key_of(path))
+            effect.row, effect.claims, effect.swept = row, claims, True
+            if matches_any(path, self.plan.settings.ignore):
+                continue
+            if name.endswith("/"):
+                effect.covers = everything
+                self.plan.sweeps.append(effect)
+            else:
+                add_effect(self.plan, effect)
+
+    def discard(self, names: set[str]) -> None:
+        self.stake(DISCARD, REVERT, names)
+        for side in (*self.status(), self.cache.get("untracked", set())):
+            side -= names
+
+    def will_make(self, kind: str, before: Sequence[str]) -> None:
+        if not any(made[:2] == [kind, self.checkout.root] for made in self.plan.makes):
+            self.plan.makes.append([kind, self.checkout.root, *before])
+
+    def move_head(self, commit: str) -> None:
+        add_object(self.plan, HEAD, self.checkout.root, "checkout:" + key_of(self.checkout.root))
+        self.tip, self.new_commits = (commit, 0) if commit else (self.tip, self.new_commits)
+
+
+def add_object(plan: Plan, row: str, name: str, key: str, others: Sequence[str] = ()) -> None:
+    effect = Effect(TOUCH, name, key)
+    effect.row, effect.claims, effect.others = row, False, others
+    add_effect(plan, effect)
+
+
+def git_add(repo: Repo, args: Args) -> None:
+    if not repo.shared or args.has("-n --dry-run -p --patch -i --interactive -N --intent-to-add"):
+        return
+    if args.operands or args.has("-A --all -u --update"):
+        staged, modified = repo.status()
+        untracked = set() if args.has("-u --update") else repo.untracked()
+        taken = repo.select(modified | untracked, args.operands)
+        repo.stake(TAKE, TOUCH, taken)
+        staged |= taken
+        modified -= taken
+        untracked -= taken
+
+
+def git_commit(repo: Repo, args: Args) -> None:
+    if args.has("--dry-run"):
+        return
+    repo.will_make(COMMIT, [repo.commit("HEAD")])
+    if args.has("--amend") and not repo.new_commits:
+        add_object(repo.plan, COMMIT, repo.commit("HEAD")[:7], "commit:" + repo.commit("HEAD"))
+    repo.new_commits += not args.has("--amend")
+    if repo.shared:
+        staged, modified = repo.status()
+        named = repo.select(repo.dirty(), args.operands) if args.operands or args.has("-a --all") else set()
+        only = (args.operands and not args.has("-i --include")) or args.has("-o --only")
+        taken = named if only else named | staged
+        repo.stake(TAKE, TOUCH, taken)
+        staged -= taken
+        modified -= named
+
+
+def git_stash(repo: Repo, args: Args) -> None:
+    verb = "push" if args.dashes == 0 else args.operand(0, "push")
+    if verb in ("push", "save"):
+        stash_push(repo, args, [] if verb == "save" else args.operands[args.dashes != 0 :])
+    elif verb == "clear":
+        for number in range(len(repo.stashes())):
+            stake_stash(repo, number)
+    elif verb in ("pop", "apply", "drop", "branch"):
+        entry = re.fullmatch(r"(?:stash@\{)?(\d{1,4})\}?", args.operand(2 if verb == "branch" else 1, "0"))
+        if entry:
+            stash_take(repo, verb, int(entry[1]))
+
+
+def stash_push(repo: Repo, args: Args, pathspecs: list[str]) -> None:
+    staged, modified = repo.status()
+    tracked = staged if args.has("-S --staged") else modified if args.has("-k --keep-index") else repo.dirty()
+    others = repo.untracked() if args.has("-u --include-untracked -a --all") else set()
+    others = others | repo.ignored() if args.has("-a --all") else others
+    tracked, others = repo.select(tracked, pathspecs), repo.select(others, pathspecs)
+    repo.will_make(STASH, repo.stashes())
+    if tracked or others or repo.plan.effects or repo.plan.opaque:  # with nothing to save, git makes no entry
+        repo.new_stashes.insert(0, (tracked, others))
+    repo.discard(tracked | others)
+
+
+def stash_take(repo: Repo, verb: str, number: int) -> None:
+    if number < len(repo.new_stashes):
+        tracked, others = repo.new_stashes[number] if verb == "apply" else repo.new_stashes.pop(number)
+        if verb != "drop":
+            repo.status()[1].update(tracked)
+            repo.cache.get("untracked", set()).update(others)
+        return
+    number -= len(repo.new_stashes)
+    entry = "".join(repo.stashes()[number : number + 1])
+    if entry and verb != "drop":
+        names = repo.differences(entry + "^", entry) | repo.names("ls-tree", "-r", "--name-only", entry + "^3")
+        repo.stake(REWRITE, EDIT, names, claims=True)
+    if entry and verb != "apply":
+        stake_stash(repo, number)
+        repo.stashes().pop(number)
+    if entry and verb == "branch":
+        repo.move_head("")
+
+
+def stake_stash(repo: Repo, number: int) -> None:
+    listed = repo.once("listed", lambda: ["stash:" + entry for entry in repo.stashes()])
+    key = "stash:" + repo.stashes()[number]
+    add_object(repo.plan, STASH, f"stash@{{{listed.index(key)}}}", key, listed)
+
+
+def revision_and_paths(repo: Repo, args: Args) -> tuple[str, list[str]]:
+    """Without `--`, git takes the first operand for a revision if it is one."""
+    if args.dashes is not None:
+        return args.operand(0) if args.dashes else "", args.operands[args.dashes :]
+    return (args.operands[0], args.operands[1:]) if repo.commit(args.operand(0)) else ("", args.operands)
+
+
+def unstage(repo: Repo, pathspecs: Sequence[str]) -> None:
+    if repo.shared:
+        staged, modified = repo.status()
+        names = repo.select(staged, pathspecs)
+        staged -= names
+        modified |= names
+
+
+def git_reset(repo: Repo, args: Args) -> None:
+    revision, paths = revision_and_paths(repo, args)
+    if args.has("--hard"):
+        repo.discard(repo.dirty())
+    elif not args.has("--soft"):
+        unstage(repo, paths)
+    head, target = repo.commit("HEAD"), repo.commit(revision)
+    if paths or not target or target == head:
+        return
+    for dropped in repo.git("rev-list", "-n", "50", f"{target}..{head}").split():
+        add_object(repo.plan, COMMIT, dropped[:7], "commit:" + dropped)
+    if args.has("--hard --keep --merge"):
+        repo.stake(REWRITE, EDIT, repo.differences(head, target))
+    repo.move_head(target)
+
+
+def restore_paths(repo: Repo, source: str, pathspecs: Sequence[str]) -> None:
+    if not pathspecs:
+        return
+    repo.discard(repo.select(repo.dirty() if source else repo.status()[1], pathspecs))
+    if source:
+        changed = repo.differences(repo.commit("HEAD"), repo.commit(source))
+        repo.stake(REWRITE, REVERT, repo.select(changed, pathspecs), claims=True)
+
+
+def git_restore(repo: Repo, args: Args) -> None:
+    if args.has("-S --staged") and not args.has("-W --worktree"):
+        unstage(repo, args.operands)
+    else:
+        restore_paths(repo, args.value("-s --source", "HEAD" if args.has("-S --staged") else ""), args.operands)
+
+
+def git_checkout(repo: Repo, args: Args) -> None:
+    revision, paths = revision_and_paths(repo, args)
+    creates = args.has("-b -B --orphan -t --track")
+    if creates or not paths or (not revision and args.dashes is None and len(paths) == 1 and remote_twin(repo, paths[0])):
+        git_switch(repo, args)
+    else:
+        restore_paths(repo, revision, paths)
+
+
+def remote_twin(repo: Repo, branch: str) -> str:
+    """The commit that git would make a new local branch of this name from."""
+    if UNKNOWN in branch or re.search(r"[*?[]|^\.", branch):
+        return ""
+    return "".join(repo.git("for-each-ref", "--format=%(objectname)", "refs/remotes/*/" + branch).split()[:1])
+
+
+def git_switch(repo: Repo, args: Args) -> None:
+    if args.has("-f --force --discard-changes"):
+        repo.discard(repo.dirty())
+    name = args.operand(0, "HEAD")
+    creates = args.has("-b -B -c -C --create --force-create --orphan -d --detach")
+    if not creates and name in ("HEAD", repo.checkout.branch()) and repo.tip == "HEAD":
+        return
+    target = repo.commit(name) or remote_twin(repo, name)
+    repo.stake(REWRITE, EDIT, repo.differences(repo.commit("HEAD"), target))
+    repo.move_head(target)
+
+
+def git_clean(repo: Repo, args: Args) -> None:
+    if args.has("-n --dry-run -i --interactive") or not args.has("-f --force"):
+        return
+    names = set() if args.has("-X") else set(repo.untracked())
+    names |= repo.ignored() if args.has("-x -X") else set()
+    if not args.has("-d") and not args.operands:
+        folders = {name for name in repo.names("ls-files", "-o", "--directory") if name.endswith("/")}
+        names = {name for name in names if folders.isdisjoint(folder + "/" for folder in folders_above(name))}
+    kept = args.values("-e --exclude")
+    chosen = {name for name in repo.select(names, args.operands or ["."]) if not matches_any(name, kept)}
+    repo.stake(DISCARD, REMOVE, (name for name in chosen if not os.path.exists(f"{repo.checkout.root}/{name}/.git")))
+
+
+def interrupted(repo: Repo, args: Args) -> bool:
+    """`--abort`, `--continue` and the like, which take up an earlier command."""
+    if args.has("--abort --skip"):
+        rebasing = any(os.path.isdir(f"{repo.checkout.git_dir}/rebase-{kind}") for kind in ("merge", "apply"))
+        repo.discard(repo.dirty() if rebasing else set(repo.status()[0]))
+    return args.has("--abort --skip --continue --quit --edit-todo --show-current-patch")
+
+
+def bring_in(repo: Repo, args: Args, revision: str, setting: str) -> bool:
+    """The part that merge, pull and rebase share. Returns whether there is anything to bring in."""
+    configured = repo.config().get(setting + ".autostash", "").lower() in ("true", "yes", "on", "1")
+    if args.has("--autostash") or (configured and not args.has("--no-autostash")):
+        repo.stake(DISCARD, EDIT, repo.dirty())
+    target = repo.commit(revision)
+    base = repo.base(target)
+    repo.stake(REWRITE, EDIT, repo.differences(base, target))
+    return not target or base != target
+
+
+def git_merge(repo: Repo, args: Args) -> None:
+    if not interrupted(repo, args):
+        bring_in(repo, args, args.operand(0, "@{upstream}"), "merge")
+
+
+def git_pull(repo: Repo, args: Args) -> None:
+    """Judged by what was last fetched, since the guard opens no connection."""
+    revision = "/".join(args.operands[:2]).removeprefix("./") if args.operand(1) else "@{upstream}"
+    bring_in(repo, args, revision, "rebase" if args.has("-r --rebase") else "merge")
+
+
+def git_rebase(repo: Repo, args: Args) -> None:
+    if interrupted(repo, args):
+        return
+    moves = bring_in(repo, args, args.value("--onto") or args.operand(0, "@{upstream}"), "rebase")
+    if moves or args.has("-i --interactive --onto -f --force-rebase --root --autosquash") or args.operand(1):
+        repo.will_make(COMMIT, [repo.commit("HEAD")])
+        repo.move_head("")
+
+
+def git_pick(repo: Repo, args: Args) -> None:
+    """`cherry-pick` and `revert`."""
+    for revision in () if interrupted(repo, args) else args.operands[:20]:
+        ends = [repo.commit(end or "HEAD") for end in revision.split("..")[:2]]
+        repo.stake(REWRITE, EDIT, repo.differences(*ends), claims=args.has("-n --no-commit"))
+        repo.will_make(COMMIT, [repo.commit("HEAD")])
+
+
+def git_apply(repo: Repo, args: Args) -> None:
+    if args.has("--check --stat --numstat --summary --cached") and not args.has("--apply"):
+        return
+    text, wanted, unwanted = repo.cache["patches"], args.values("--include"), args.values("--exclude")
+    prefix = "" if "diff --git " in text else repo.checkout.name_of(repo.cwd)
+    names = [os.path.join(prefix, args.value("--directory"), stripped(n, args.value("-p", "1"))) for n in patched_names(text)]
+    names = [name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)]
+    repo.stake(REWRITE, EDIT, repo.select(names, ["."]), claims=True)
+
+
+def git_rm(repo: Repo, args: Args) -> None:
+    if args.operands and not args.has("-n --dry-run --cached"):
+        repo.stake(REWRITE, REMOVE, repo.select(repo.names("ls-files"), args.operands), claims=True)
+
+
+def git_mv(repo: Repo, args: Args) -> None:
+    *sources, target = args.operands or [""]
+    if not sources or args.has("-n --dry-run"):
+        return
+    repo.stake(REWRITE, MOVE, repo.select(repo.names("ls-files") | repo.untracked(), sources), claims=True)
+    sh = new_shell(repo.plan, repo.cwd)
+    for source in sources:
+        goal = into_folder(sh, source, target)
+        if not sh.is_folder(source) and (args.has("-f --force") or not sh.exists(goal)):
+            sh.does(REPLACE, goal, follow=False)
+
+
+def git_worktree(repo: Repo, args: Args) -> None:
+    if args.operand(0) not in ("remove", "move") or not absolute(args.operand(1), repo.cwd):
+        return
+    roots = [line[9:] for line in repo.git("worktree", "list", "--porcelain").splitlines() if line[:9] == "worktree "]
+    named = real_path(absolute(args.operand(1), repo.cwd))
+    for root in [named] if named in roots else [root for root in roots if root.endswith("/" + args.operand(1))]:
+        add_object(repo.plan, WORKTREE, root, "worktree:" + key_of(root))
+        if args.operand(0) == "remove" and args.has("-f --force"):
+            add_file(repo.plan, REMOVE, root, covers=everything)
+
+
+def pre_commit(repo: Repo, args: Args) -> None:
+    """It sets unstaged changes aside while its hooks run, unless told which files to check, and hooks may rewrite."""
+    if args.operand(0, "run") != "run" or not repo.shared:
+        return
+    names = repo.select(repo.dirty(), args.operands[1:] or ["."]) if args.has("--files") else repo.dirty()
+    repo.stake(DISCARD, EDIT, names)
+
+
+def lint_staged(repo: Repo, args: Args) -> None:
+    if repo.shared:
+        repo.stake(DISCARD, EDIT, repo.status()[0] if args.has("--no-stash") else repo.dirty())
+
+
+MERGE_VALUES = "-m -s -X -F --strategy --strategy-option --onto -x --exec --depth"
+GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with the options that take a value
+    "add": (git_add, ""),
+    "stage": (git_add, ""),
+    "commit": (git_commit, "-m -F -C -c -t -S? -u? --message --file --author --date --fixup --squash --trailer"),
+    "stash": (git_stash, "-m --message"),
+    "reset": (git_reset, ""),
+    "restore": (git_restore, "-s --source"),
+    "checkout": (git_checkout, "-b -B --orphan"),
+    "switch": (git_switch, "-c -C --create --force-create --orphan"),
+    "clean": (git_clean, "-e --exclude"),
+    "merge": (git_merge, MERGE_VALUES),
+    "pull": (git_pull, MERGE_VALUES),
+    "rebase": (git_rebase, MERGE_VALUES.removeprefix("-m")),
+    "cherry-pick": (git_pick, "-m -X --mainline"),
+    "revert": (git_pick, "-m -X --mainline"),
+    "apply": (git_apply, "-p -C --include --exclude --directory"),
+    "am": (git_apply, "-p -C --include --exclude --directory"),
+    "mv": (git_mv, ""),
+    "rm": (git_rm, ""),
+    "worktree": (git_worktree, ""),
+    "pre-commit": (pre_commit, "-c --config --hook-stage --from-ref --to-ref"),
+    "lint-staged": (lint_staged, ""),
+}
+
+
+def play_git(plan: Plan, is_shared: Callable[[Checkout], bool]) -> None:
+    repos: dict[str, Repo] = {}
+    for cwd, (verb, *words), patches in plan.git:
+        play, valued = GIT_COMMANDS[verb]
+        args = Args(words, valued)
+        checkout = checkout_of(real_path(cwd)) if os.path.isdir(cwd) else None
+        if not checkout or args.has("-h --help --pathspec-from-file"):
+            continue
+        repo = repos.get(checkout.root) or repos.setdefault(checkout.root, Repo(checkout, plan, is_shared(checkout)))
+        repo.cwd, repo.cache["patches"] = real_path(cwd), patches
+        play(repo, args)
+
+
+def objects_made(plan: Plan, kind: str, root: str, *before: str) -> list[str]:
+    """The keys of the commit or the stash entries that a call left."""
+    checkout = checkout_of(root)
+    if not checkout:
+        return []
+    repo = Repo(checkout, plan)
+    now = repo.stashes() if kind == STASH else [repo.commit("HEAD")]
+    return [f"{kind}:{name}" for name in now if name and name not in before]
+
+
+# ======================================================================================================================
+# Tool meaning: from a tool call to its plan
+# ======================================================================================================================
+
+SHELL, POWERSHELL, PATCH = "shell", "powershell", "patch"
+TOOLS = {
+    "Read": READ, "read_file": READ,
+    "Edit": EDIT, "MultiEdit": EDIT, "NotebookEdit": EDIT, "replace": EDIT,
+    "Write": REPLACE, "write_file": REPLACE,
+    "Delete": REMOVE,
+    "Bash": SHELL, "Monitor": SHELL, "Shell": SHELL, "run_shell_command": SHELL,
+    "PowerShell": POWERSHELL,
+    "apply_patch": PATCH,
+}  # fmt: skip
+# Hooks are not told whether an MCP tool writes. The first of these verbs in its name decides.
+MCP_VERBS = {
+    READ: "read get view open show cat",
+    "": "list search find query retrieve fetch status diff log add comment upload attach post append review",
+    REPLACE: "write create put save screenshot overwrite",
+    EDIT: "edit update patch replace insert set rename reformat format apply merge push transition deploy modify close",
+    REMOVE: "delete remove",
+    MOVE: "move",
+    "copy": "copy",
+    SHELL: "execute run start exec",
+}
+MCP_GIT = {  # the git command that a tool of the reference git server stands for, and the argument that it passes on
+    "git_add": ("add", "files"), "git_commit": ("commit", ""), "git_checkout": ("checkout", "branch_name"),
+    "git_reset": ("reset", ""),
+}  # fmt: skip
+
+
+def text_in(given: dict[str, Any], *names: str) -> str:
+    return next((value for value in map(given.get, names) if value and isinstance(value, str)), "")
+
+
+def texts_of(value: object) -> list[str]:
+    items = value[:MAX_FILES] if isinstance(value, list) else [value]
+    return [str(item) for item in items if isinstance(item, (str, int)) and not isinstance(item, bool) and item != ""]
+
+
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name[:200])]
+
+
+def read_call(call: Call, plan: Plan) -> None:
+    kind, given = TOOLS.get(call.tool), call.input
+    if kind in FILE_HOWS:
+        path = os.path.expanduser(text_in(given, "file_path", "notebook_path", "path"))
+        add_file(plan, kind, absolute(path, call.cwd), follow=kind != REMOVE)
+    elif kind:
+        cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir") or ".", call.cwd)
+        read_command(new_shell(plan, cwd.removesuffix("/.") or cwd), kind, text_in(given, "command"))
+        plan.background |= call.tool == "Monitor" or True in (given.get("run_in_background"), given.get("is_background"))
+    elif call.tool.startswith("mcp__"):
+        server, _, tool = call.tool[5:].partition("__")
+        read_mcp_call(new_shell(plan, call.cwd), server, tool, given)
+
+
+def read_command(sh: Shell, kind: str, text: str) -> None:
+    if kind == PATCH:
+        read_agent_patch(sh, text)
+        return
+    output = run_powershell(sh, text) if kind == POWERSHELL else run_script(sh, text, Output())
+    for path in output.shows[:MAX_FILES]:
+        add_file(sh.plan, READ, path)
+    for sweep in sh.plan.sweeps:
+        if sweep.how in (REMOVE, MOVE):
+            add_object(sh.plan, WORKTREE, sweep.path, "worktree:" + sweep.key)
+
+
+def read_mcp_call(sh: Shell, server: str, tool: str, given: dict[str, Any]) -> None:
+    if server.endswith("collision-guard_guard"):
+        sh.plan.asks = tool
+        return
+    if tool in MCP_GIT:
+        verb, argument = MCP_GIT[tool]
+        sh.plan.git.append((sh.path(text_in(given, "repo_path") or "."), [verb, *texts_of(given.get(argument))], ""))
+        return
+    words = words_of(text_in(given, "method")) + words_of(tool)
+    verbs = ((word, how) for word in words for how, known in MCP_VERBS.items() if word in known.split())
+    verb, how = next(verbs, ("", ""))
+    if True in (given.get("dryRun"), given.get("dry_run")):
+        how = READ
+    sh.cwd = sh.path(text_in(given, "projectPath", "cwd") or ".")
+    query = text_in(given, "query", "sql").lstrip()[:8].lower()
+    paths = local_paths(sh, given)
+    if how == EDIT and text_in(given, "input", "patch").startswith("*** Begin Patch"):
+        read_command(sh, PATCH, text_in(given, "input", "patch"))
+    elif how == SHELL and not query:
+        read_command(sh, SHELL, text_in(given, "command"))
+    elif paths and how in (MOVE, "copy"):
+        code_does(sh, how, paths)
+    elif paths and how:
+        for path in paths:
+            sh.does(EDIT if given.get("mode") == "append" else how, path, covers=everything if how == REMOVE else None)
+    elif how in (REPLACE, EDIT, REMOVE, MOVE, SHELL) and "comment" not in words:
+        writes = query.startswith(("update", "delete", "alter", "drop", "truncate", "replace")) or not query
+        if writes and (verb != "create" or "update" in words):
+            add_remote(sh.plan, server, given)
+
+
+def local_paths(sh: Shell, given: dict[str, Any]) -> list[str]:
+    if "repo" in given or "owner" in given:
+        return []
+    paths = []
+    for name in sorted(first(given, 100), key=lambda name: name.startswith(("dest", "new", "target"))):
+        words = set(words_of(name))
+        if words & {"path", "paths", "file", "files", "filepath", "filename", "source", "destination"}:
+            if name in ("projectPath", "name_path", "name_path_pattern", "entrypoint_path") or words & {"id", "key"}:
+                continue
+            here = bool(words & {"relative", "project", "filename"})
+            for path in map(os.path.expanduser, texts_of(given[name])):
+                if here or is_file_key(path.replace("\\", "/")) or sh.is_folder(os.path.dirname(path) or "."):
+                    paths.append(path)
+    return paths
+
+
+def add_remote(plan: Plan, server: str, given: dict[str, Any]) -> None:
+    """The key is the server with the arguments that say which thing is meant."""
+    naming = {"id", "ids", "key", "number", "name", "names", "owner", "repo", "branch", "path", "filepath"}
+    values = [
+        text[:80]
+        for name in sorted(first(given, 100))
+        if naming & set(words_of(name)[-1:]) and not name.startswith("new")
+        for text in texts_of(given[name])[:5]
+    ]
+    if values:
+        key = f"mcp:{server}/{','.join(values)}"[:500]
+        add_effect(plan, Effect(CHANGE, key, key))
 
 
