@@ -140,7 +140,7 @@ class Call:
     failed = False
     cleared = False  # the session takes the place of its process's earlier ones
     hears = True  # context sent in reply to this event reaches the model
-    blind = False  # this door sees no reads and no ends of calls
+    door = "command"  # or "server"; or "standby", which sees no reads and no ends of calls
 
     def __init__(self, host: str, event: str, session: str, cwd: str) -> None:
         self.host, self.event, self.session, self.cwd = host, event, session, cwd
@@ -488,6 +488,7 @@ class Checkout:
         shared = read_text(git_dir + "/commondir").strip()
         self.common = real_path(absolute(shared, git_dir)) if shared else git_dir
         self.objects: dict[str, bytes] = {}
+        self.made: list[tuple[str, int]] | None = None
 
     def branch(self) -> str:
         head = read_text(self.git_dir + "/HEAD").strip()
@@ -524,16 +525,18 @@ class Checkout:
             name = tree[at + len(label) :][: len(commit) // 2].hex()
         return name
 
+    def commits(self) -> list[tuple[str, int]]:
+        """The latest commits made in this checkout, each with its time, the newest first."""
+        if self.made is None:
+            lines = read_text(self.git_dir + "/logs/HEAD", MAX_COPY).rsplit("\n", 500)[-500:]
+            entries = [line.partition("\t")[0].split() for line in reversed(lines) if "\tcommit" in line]
+            self.made = [(fields[1], int(fields[-2])) for fields in entries]
+        return self.made
+
     def has_committed(self, path: str, written: int, removed: bool) -> bool:
         """Whether a commit made here took in the path as it was at or after the disk time `written`."""
         log = status_of(self.git_dir + "/logs/HEAD")
-        if not log or log.st_mtime_ns < written:
-            return False
-        for line in reversed(read_text(self.git_dir + "/logs/HEAD", MAX_COPY).rsplit("\n", 500)[-500:]):
-            fields, _, action = line.partition("\t")
-            if not action.startswith("commit"):
-                continue
-            commit, moment = fields.split()[1], int(fields.split()[-2])
+        for commit, moment in self.commits() if log and log.st_mtime_ns >= written else ():
             if not self.loose(commit):  # packed since, so the time is all there is to go by
                 return moment > written // 10**9
             if not self.stored_since(commit, written):
@@ -2529,6 +2532,8 @@ def git(sh: Shell, run: Run) -> Output | None:
         sources = [inner.content(word) for word in words if not word.startswith("-")] if verb in ("apply", "am") else []
         patches = joined(sources or [run.stdin]).text() if verb in ("apply", "am") else ""
         sh.plan.git.append((inner.cwd, args.operands, patches))
+    elif verb not in ("status", "log", "show", "grep", "blame", "fetch", "push", "remote", "tag", "config", "reflog"):
+        sh.plan.opaque = True
     return None
 
 
@@ -3376,5 +3381,2059 @@ def add_remote(plan: Plan, server: str, given: dict[str, Any]) -> None:
     if values:
         key = f"mcp:{server}/{','.join(values)}"[:500]
         add_effect(plan, Effect(CHANGE, key, key))
+
+
+# ======================================================================================================================
+# Liveness: what the operating system says of a process
+# ======================================================================================================================
+
+
+class Process:
+    """`birth` tells it from a later process with the same pid. It is "" for one that may not be looked at."""
+
+    def __init__(self, pid: int, parent: int = 0, name: str = "", birth: str = "") -> None:
+        self.pid, self.parent, self.name, self.birth = pid, parent, name, birth
+
+
+def process_of(pid: int) -> Process | None:
+    """None only on proof that it is gone."""
+    if WINDOWS:
+        return windows_process(pid)
+    try:
+        os.kill(pid, 0)
+        if MACOS:
+            return parse_ps(pid, run_ps(pid))
+        return parse_proc(pid, read_text(f"/proc/{pid}/stat"), read_text("/proc/sys/kernel/random/boot_id")[:8])
+    except ProcessLookupError:
+        return None
+    except (OSError, OverflowError):
+        return Process(pid)
+
+
+def parse_proc(pid: int, line: str, boot: str) -> Process | None:
+    name, _, rest = line.partition("(")[2].rpartition(")")
+    fields = rest.split()
+    if len(fields) < 20:
+        return Process(pid)
+    return None if fields[0] in "ZX" else Process(pid, int(fields[1]), name, f"{boot}:{fields[19]}")
+
+
+def run_ps(pid: int) -> str:
+    import subprocess
+
+    command = ["/bin/ps", "-o", "ppid=,stat=,lstart=,comm=", "-p", str(pid)]
+    try:
+        done = subprocess.run(command, env={"LC_ALL": "C", "TZ": "UTC"}, capture_output=True, timeout=0.5, check=False)
+    except subprocess.TimeoutExpired:
+        return ""
+    return os.fsdecode(done.stdout)
+
+
+def parse_ps(pid: int, line: str) -> Process | None:
+    fields = line.split(None, 7)
+    if len(fields) < 8:
+        return Process(pid)
+    name = os.path.basename(fields[7].strip())
+    return None if fields[1].startswith("Z") else Process(pid, int(fields[0]), name, " ".join(fields[2:7]))
+
+
+def windows_library(name: str) -> Any:
+    import ctypes
+
+    return vars(ctypes)["WinDLL"](name)
+
+
+def windows_process(pid: int) -> Process | None:
+    """`os.kill(pid, 0)` would not probe the process there: it would signal it."""
+    import ctypes
+
+    kernel = windows_library("kernel32")
+    kernel.OpenProcess.restype = ctypes.c_void_p
+    handle = ctypes.c_void_p(kernel.OpenProcess(0x1000, False, pid))  # PROCESS_QUERY_LIMITED_INFORMATION
+    if not handle:
+        return None if kernel.GetLastError() == 87 else Process(pid)  # ERROR_INVALID_PARAMETER: no such process
+    code, size, name = ctypes.c_ulong(259), ctypes.c_ulong(1024), ctypes.create_unicode_buffer(1024)
+    times, basics = [ctypes.c_uint64() for _ in range(4)], (ctypes.c_size_t * 6)()
+    kernel.GetExitCodeProcess(handle, ctypes.pointer(code))
+    kernel.GetProcessTimes(handle, *map(ctypes.pointer, times))
+    kernel.QueryFullProcessImageNameW(handle, 0, name, ctypes.pointer(size))
+    windows_library("ntdll").NtQueryInformationProcess(handle, 0, basics, ctypes.sizeof(basics), None)
+    kernel.CloseHandle(handle)
+    if code.value != 259:  # STILL_ACTIVE
+        return None
+    return Process(pid, basics[5], name.value.rpartition("\\")[2].lower(), str(times[0].value or ""))
+
+
+def this_place() -> str:
+    """A pid means something only on its machine, in its namespace."""
+    machine = os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.uname().nodename
+    namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
+    return f"{machine} {read_text('/etc/machine-id')[:8]} {namespace}"
+
+
+def ancestors() -> Iterator[Process]:
+    process = process_of(os.getppid())
+    for _ in range(20):
+        if not process or process.pid <= 1:
+            return
+        yield process
+        process = process_of(process.parent) if process.parent else None
+
+
+# ======================================================================================================================
+# Records: what the ledger holds. Order is told by ticks of one counter, never by the clock, which may jump.
+# ======================================================================================================================
+
+FORMAT = 1  # of the ledger and of rescue manifests; a change to a record below needs a new one, and a migration
+RUNNING = 1 << 62  # the end, by the disk's clock, of a call that has not ended
+
+
+class Row:
+    """A subclass's annotated fields are its columns."""
+
+    table = ""
+    keys = ""
+
+    def __init__(self, **values: Any) -> None:
+        vars(self).update(values)
+
+
+class State(Row):
+    table, keys = "state", "id"
+    id: int = 0
+    tick: int = 0
+    swept: float = 0
+    grown: int = 0  # bytes copied since the sweep
+    paused: float = 0  # when the pause began
+    pause: float = 0  # its length
+
+
+class Actor(Row):
+    """A session, one of its subagents, or the person at a terminal."""
+
+    table, keys = "actors", "id"
+    id: int = 0  # the tick at which it began
+    session: str = ""
+    agent: str = ""
+    parent: int = 0
+    host: str = ""
+    pid: int = 0
+    place: str = ""
+    birth: str = ""
+    name: str = ""
+    card: str = ""  # the host's file that holds its current name
+    alias: str = ""  # COLLISION_GUARD_SESSION in its environment
+    origin: str = ""  # the folder that it started in
+    cwd: str = ""
+    checkout: str = ""
+    branch: str = ""
+    at: float = 0  # last heard from
+    fate: str = ""  # "ended" or "crashed"
+    batches: int = 0  # its host has been seen to mark the end of a batch
+    cursor: int = 0  # the tick of the work that was last looked at in rotation
+
+
+class Claim(Row):
+    table, keys = "claims", "key, actor"
+    key: str = ""
+    actor: int = 0
+    path: str = ""
+    mark: int = 0  # the same for as long as the claim lasts
+    since: float = 0
+    at: float = 0
+    until: float = 0
+    why: str = ""
+    manual: int = 0
+    firm: int = 0  # 0 while it is only a reservation
+
+
+class View(Row):
+    """What an actor last knew of a file."""
+
+    table, keys = "views", "key, actor"
+    key: str = ""
+    actor: int = 0
+    path: str = ""
+    read: int = 0
+    wrote: int = 0
+    at: float = 0
+    stamp: str = ""
+    digest: str = ""
+
+
+class Work(Row):
+    """An actor's last written version of a file. It is open until it is known to be committed or lost."""
+
+    table, keys = "work", "key, actor"
+    key: str = ""
+    actor: int = 0
+    path: str = ""
+    checkout: str = ""
+    twin: str = ""  # the same in every worktree of a repository
+    open: int = 1
+    mark: int = 0  # the same for as long as it stays open
+    tick: int = 0
+    at: float = 0
+    written: int = 0  # by the disk's clock
+    stamp: str = ""  # of the file when it was last looked at
+    digest: str = ""
+    earlier: str = ""  # digests from before the actor's writes, the first one first
+    added: str = ""  # some words that the last edit brought in
+    copy: str = ""  # a name in versions/
+    size: int = 0
+    mode: int = 0
+    kept: int = 0  # the copy is in a rescue too
+
+
+class Flight(Row):
+    """A call that was checked. It is kept while it runs and, if opaque, as the possible cause of a later finding."""
+
+    table, keys = "flights", "actor, id"
+    actor: int = 0
+    id: str = ""
+    at: float = 0
+    due: float = 0  # when its files are next looked at without waiting for its end; 0 once it has ended
+    began: int = 0  # by the disk's clock
+    ended: int = 0
+    denial: str = ""
+    background: int = 0
+    loose: int = 0  # no event will say when it ends
+    opaque: int = 0
+    checkout: str = ""
+    asks: str = ""
+    why: str = ""
+    loss: str = ""
+    pending: str = "[]"  # JSON: a list of Pending
+    makes: str = "[]"  # JSON: Plan.makes
+
+
+class Pending(Row):
+    """One resource of a flight, as it was beforehand."""
+
+    how: str = ""
+    key: str = ""
+    path: str = ""
+    stamp: str = ""
+    digest: str = ""
+    mark: int = 0  # of its claim; for a read, its tick; 0 if it claims nothing
+    saved: str = ""  # why a copy was made first: PEERS, LEFT, OUTSIDE or QUIET
+    added: str = ""
+    last: bool = True  # the last program of the call does it
+
+
+class Told(Row):
+    """A denial or a note that is not to be given again."""
+
+    table, keys = "told", "actor, key, reason, mark"
+    actor: int = 0
+    key: str = ""
+    reason: str = ""
+    mark: int = 0
+    path: str = ""
+    calls: str = ""  # fingerprints of the calls denied for it before the model could see it
+    unseen: int = 0
+    waiting: int = 0  # the actor would like to hear when the resource is free
+
+
+class Note(Row):
+    table, keys = "notes", "actor, tick"
+    actor: int = 0
+    tick: int = 0
+    at: float = 0
+    text: str = ""
+    loss: str = ""
+    message: int = 0  # it passes to a successor
+
+
+class Deed(Row):
+    """Who made a commit or a stash entry, wrote in a checkout, or stopped a service."""
+
+    table, keys = "deeds", "key, actor"
+    key: str = ""
+    actor: int = 0
+    mark: int = 0
+    at: float = 0
+    why: str = ""
+
+
+TABLES = (State, Actor, Claim, View, Work, Flight, Told, Note, Deed)
+PEERS, LEFT, OUTSIDE, QUIET = "peers", "left", "outside", "quiet"
+
+
+# ======================================================================================================================
+# Rules: who stands in a call's way. No input or output.
+# ======================================================================================================================
+
+DESTROYS = (REVERT, REPLACE, REMOVE)
+
+
+class Facts:
+    """The ledger's rows about a call's resources, each kind by key."""
+
+    def __init__(self, me: Actor, now: float) -> None:
+        self.me, self.now = me, now
+        self.actors: dict[int, Actor] = {}
+        self.live: set[int] = set()
+        self.claims: dict[str, list[Claim]] = {}
+        self.views: dict[str, list[View]] = {}
+        self.work: dict[str, list[Work]] = {}  # only what is still uncommitted
+        self.deeds: dict[str, list[Deed]] = {}
+        self.told: dict[str, list[Told]] = {}
+        self.before: dict[str, Pending] = {}  # each file as it is now
+        self.sees_reads = True
+
+    def is_peer(self, actor: int) -> bool:
+        return actor in self.live and actor not in (self.me.id, self.me.parent)
+
+    def my_view(self, key: str) -> View | None:
+        return next((view for view in self.views.get(key, ()) if view.actor == self.me.id), None)
+
+
+class Conflict:
+    """It is remembered by its reason, `key` and `mark`."""
+
+    def __init__(self, reason: str, effect: Effect, other: Actor, mark: int, since: float, why: str = "") -> None:
+        self.reason, self.effect, self.other, self.mark, self.since, self.why = reason, effect, other, mark, since, why
+        self.key, self.path = effect.key, effect.path
+
+
+def keys_around(key: str) -> list[str]:
+    """The keys whose claim covers this one."""
+    return [key, *folders_above(key)] if is_file_key(key) or key.startswith("service:") else [key]
+
+
+def held(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    for key in keys_around(effect.key):
+        for claim in facts.claims.get(key, ()):
+            if facts.is_peer(claim.actor) and claim.until > facts.now and (claim.manual or effect.how != START):
+                conflict = Conflict(effect.row, effect, facts.actors[claim.actor], claim.mark, claim.since, claim.why)
+                conflict.key, conflict.path = claim.key, claim.path
+                yield conflict
+
+
+def stale(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    me, mine, now = facts.me, facts.my_view(effect.key), facts.before.get(effect.key)
+    if not now or not facts.sees_reads or (mine and mine.digest == now.digest):
+        return
+    if now.digest == ABSENT and not (mine and effect.how == REPLACE):
+        return
+    known = max(mine.read, mine.wrote) if mine else me.id
+    for view in sorted(facts.views.get(effect.key, ()), key=lambda view: -view.wrote):
+        other = facts.actors.get(view.actor)
+        if not other or view.wrote <= known or other.id in (me.id, me.parent):
+            continue
+        if mine or other.parent != me.id or not other.fate:  # what a finished subagent made is its parent's own
+            yield Conflict(STALE, effect, other, mine.read if mine else 0, view.at)
+            return
+
+
+def stopped(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    for key in keys_around(effect.key):
+        for deed in facts.deeds.get(key, ()):
+            other = facts.actors[deed.actor]
+            if other.session != facts.me.session and deed.at > facts.now - DAY:
+                conflict = Conflict(STOPPED, effect, other, deed.mark, deed.at, deed.why)
+                conflict.key = key
+                yield conflict
+
+
+def plain_conflicts(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    yield from held(effect, facts)
+    if effect.how in (REPLACE, REMOVE):
+        yield from stale(effect, facts)
+    elif effect.how in (START, RESTART):
+        yield from stopped(effect, facts)
+
+
+def uncommitted(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    for work in facts.work.get(effect.key, ()):
+        if facts.is_peer(work.actor):
+            yield Conflict(effect.row, effect, facts.actors[work.actor], work.mark, work.at)
+
+
+def done_by_peer(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    for deed in facts.deeds.get(effect.key, ()):
+        if facts.is_peer(deed.actor):
+            yield Conflict(effect.row, effect, facts.actors[deed.actor], deed.actor, deed.at)
+
+
+def wrong_stash(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    def is_mine(key: str) -> bool:
+        return any(deed.actor in (facts.me.id, facts.me.parent) for deed in facts.deeds.get(key, ()))
+
+    own = ", ".join(f"stash@{{{number}}}" for number, key in enumerate(effect.others) if is_mine(key))
+    conflicts = list(done_by_peer(effect, facts))
+    if not conflicts and own and not is_mine(effect.key):
+        conflicts = [Conflict(STASH, effect, facts.me, 0, facts.now)]
+    for conflict in conflicts:
+        conflict.why = own
+        yield conflict
+
+
+def worked_in(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    for actor in facts.actors.values():
+        if facts.is_peer(actor.id) and actor.checkout and is_beneath(actor.checkout, effect.path):
+            yield Conflict(WORKTREE, effect, actor, actor.id, actor.at)
+
+
+RULES: dict[str, Callable[[Effect, Facts], Iterator[Conflict]]] = {
+    HELD: plain_conflicts, DISCARD: uncommitted, TAKE: uncommitted, REWRITE: held, HEAD: done_by_peer,
+    COMMIT: done_by_peer, STASH: wrong_stash, WORKTREE: worked_in,
+}  # fmt: skip
+
+
+def decide(effects: Sequence[Effect], facts: Facts, fingerprint: str) -> tuple[list[Conflict], list[Conflict]]:
+    """The conflicts that the caller has yet to hear of, and those that it has heard of."""
+    conflicts = [conflict for effect in effects for conflict in RULES[effect.row](effect, facts)]
+    # Where batches are marked a repeat proves nothing, but a third try does: the mark may have stopped coming.
+    repeats = 2 if facts.me.batches else 1
+    heard = {
+        (conflict.reason, conflict.key)
+        for conflict in conflicts
+        for told in facts.told.get(conflict.key, ())
+        if (told.reason, told.mark) == (conflict.reason, conflict.mark)
+        and (not told.unseen or told.calls.count(fingerprint) >= repeats)
+    }
+    fresh = [conflict for conflict in conflicts if (conflict.reason, conflict.key) not in heard]
+    return fresh, [conflict for conflict in conflicts if (conflict.reason, conflict.key) in heard]
+
+
+def reason_to_save(effect: Effect, facts: Facts, own_output: Callable[[], bool]) -> str:
+    """Why the file is to be copied before the call changes it, or ""."""
+    now, mine = facts.before[effect.key], facts.my_view(effect.key)
+    rows = sorted(facts.work.get(effect.key, ()), key=lambda work: -work.tick)
+    if now.digest == ABSENT:
+        return ""
+    if any(facts.is_peer(work.actor) for work in (rows if effect.how in DESTROYS else rows[:1])):
+        return PEERS
+    if effect.how not in DESTROYS:
+        return ""
+    if rows and rows[0].actor != facts.me.id:
+        return QUIET if rows[0].actor in facts.live or not rows[0].checkout else LEFT
+    if effect.row != HELD:
+        return QUIET if effect.row == DISCARD else ""
+    if (mine and (mine.digest == now.digest or mine.stamp == now.stamp)) or own_output():
+        return ""
+    hooked = any(view.digest == now.digest and view.wrote for view in facts.views.get(effect.key, ()))
+    return OUTSIDE if mine and facts.sees_reads and not hooked else QUIET
+
+
+def words_in(data: bytes) -> set[bytes]:
+    return set(re.findall(rb"\w+", data[:MB].lower()))
+
+
+def is_overwritten(written: bytes, added: str, present: bytes) -> bool:
+    """A formatter keeps a file's words, and a person's touch keeps most. A stale buffer lacks all the new ones."""
+    before, after, new = words_in(written), words_in(present), words_in(added.encode())
+    return len(before & after) * 2 < len(before) or bool(new and new <= before and not new & after)
+
+
+# ======================================================================================================================
+# Ledger: one SQLite file for every session of a user
+# ======================================================================================================================
+
+INDEXES = (
+    "actors (session)", "actors (fate)", "claims (actor, manual)", "flights (due) WHERE due > 0", "flights (ended)",
+    "work (actor, open, tick)", "work (checkout, open, tick)", "work (twin) WHERE twin > ''",
+    "told (actor, unseen) WHERE unseen = 1", "told (actor, waiting) WHERE waiting = 1",
+)  # fmt: skip
+
+
+def stored(value: Any) -> Any:
+    """SQLite cannot bind a file name that is not UTF-8. This escape keeps a prefix a prefix."""
+    if type(value) is str and ("\\" in value or not (value.isascii() and value.isprintable())):
+        return value.encode("unicode_escape").decode()
+    return value
+
+
+def loaded(value: Any) -> Any:
+    return value.encode().decode("unicode_escape") if type(value) is str and "\\" in value else value
+
+
+class Ledger:
+    """`with ledger:` is one write transaction. The rollback journal is used because WAL's pragma fails in a race and
+    is unsafe on NFS; it is not synced, since a ledger lost to a power cut only costs claims that died with it."""
+
+    def __init__(self, home: str) -> None:
+        self.home, self.path = home, home + "/ledger.sqlite"
+        self.connection: sqlite3.Connection | None = None
+        self.inode = 0
+        self.budget = Budget()
+        self.afterwards: list[str] = []  # files to remove once the transaction holds
+
+    def open(self, budget: Budget) -> None:
+        """Called for each event, so that a resident server follows a ledger that was rebuilt."""
+        self.budget = budget
+        status = status_of(self.path)
+        if not self.connection or not status or status.st_ino != self.inode:
+            self.close()
+            if not status:
+                os.makedirs(self.home, 0o700, exist_ok=True)
+                os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+            self.inode = os.lstat(self.path).st_ino
+            self.connection = sqlite3.connect(self.path, timeout=0, isolation_level=None)
+            self.run("PRAGMA synchronous = OFF")
+            self.run("PRAGMA journal_mode = TRUNCATE")
+        version = self.run("PRAGMA user_version")[0][0]
+        if version > FORMAT:
+            raise Unchecked("the ledger is from a newer release of Collision Guard; update this copy")
+        if version < FORMAT:
+            self.create()
+
+    def create(self) -> None:
+        with self:
+            if self.run("PRAGMA user_version")[0][0] == FORMAT:
+                return
+            for kind in TABLES:
+                columns = ", ".join(kind.__annotations__)
+                self.run(f"CREATE TABLE {kind.table} ({columns}, PRIMARY KEY ({kind.keys})) WITHOUT ROWID")
+            for number, index in enumerate(INDEXES):
+                self.run(f"CREATE INDEX index{number} ON {index}")
+            self.put(State(swept=time.time()))
+            self.run(f"PRAGMA user_version = {FORMAT}")
+
+    def close(self) -> None:
+        if self.connection:
+            self.connection.close()
+        self.connection = None
+
+    def run(self, statement: str, *values: Any) -> list[Any]:
+        assert self.connection
+        waits = 0
+        while True:
+            try:
+                return self.connection.execute(statement, [stored(value) for value in values]).fetchall()
+            except sqlite3.OperationalError as error:
+                if "locked" not in str(error):
+                    raise
+            waits += 1
+            self.wait(waits)
+
+    def wait(self, waits: int) -> None:
+        """SQLite's own timeout is per statement. After one long wait in vain, waits are short for half a minute, so
+        that a stopped process holding the lock does not cost every call two seconds."""
+        marker = self.home + "/busy"
+        gave_up = status_of(marker) if waits == 30 else None
+        if not self.budget.seconds() or (gave_up and abs(time.time() - gave_up.st_mtime) < 30):
+            if not gave_up:
+                touch(marker)
+            raise Unchecked("the ledger is busy")
+        time.sleep(min(waits * 0.0003, 0.008, self.budget.seconds()))
+
+    def __enter__(self) -> None:
+        self.afterwards = []
+        self.run("BEGIN IMMEDIATE")
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if not failure:
+                self.run("COMMIT")
+        finally:
+            if self.connection and self.connection.in_transaction:
+                self.close() if failure is sqlite3.OperationalError else self.connection.rollback()
+        for path in () if failure else self.afterwards:
+            remove_file(path)
+
+    def is_damaged(self, error: Exception) -> bool:
+        if isinstance(error, (Unchecked, Refusal, OSError)) or not self.connection:
+            return False
+        if type(error) is sqlite3.DatabaseError or re.search("no such (table|col)|already exists|format", str(error)):
+            return isinstance(error, sqlite3.Error)
+        try:
+            return bool(self.run("PRAGMA quick_check(1)") != [("ok",)])
+        except (sqlite3.Error, Unchecked) as second:
+            return type(second) is sqlite3.DatabaseError
+
+    def set_aside(self) -> None:
+        """Of several processes that find the same damage, the one that makes the folder moves the file."""
+        self.close()
+        folder = f"{self.home}/damaged/{self.inode}"
+        try:
+            os.makedirs(folder, 0o700)
+        except FileExistsError:
+            time.sleep(0.1)  # the other is moving it, unless it was killed on the way
+        status = status_of(self.path)
+        if status and status.st_ino == self.inode:
+            remove_file(self.path + "-journal")
+            os.replace(self.path, folder + "/ledger.sqlite")
+
+    def find(self, kind: type[R], where: str = "1", *values: Any) -> list[R]:
+        columns = kind.__annotations__
+        rows = self.run(f"SELECT * FROM {kind.table} WHERE {where}", *values)
+        return [kind(**dict(zip(columns, map(loaded, row)))) for row in rows]
+
+    def one(self, kind: type[R], *key: Any) -> R | None:
+        rows = self.find(kind, f"({kind.keys}) = ({', '.join('?' * len(key))})", *key)
+        return rows[0] if rows else None
+
+    def by_key(self, kind: type[R], keys: Iterable[str], where: str = "1", *values: Any) -> dict[str, list[R]]:
+        found: dict[str, list[R]] = {}
+        wanted = list(dict.fromkeys(keys))
+        for at in range(0, len(wanted), 500):
+            some = wanted[at : at + 500]
+            for row in self.find(kind, f"key IN ({','.join('?' * len(some))}) AND {where}", *some, *values):
+                found.setdefault(vars(row)["key"], []).append(row)
+        return found
+
+    def beneath(self, kind: type[R], folder: str, where: str = "1", *values: Any) -> list[R]:
+        """A range, since LIKE cannot use the index. "0" is the character after the slash."""
+        folder = folder.rstrip("/")
+        return self.find(kind, f"key > ? AND key < ? AND {where}", folder + "/", folder + "0", *values)
+
+    def paths_beneath(self, folder: str) -> dict[str, str]:
+        """Every file there that an actor has read, written or claimed, by key."""
+        ranges = (f"SELECT key, path FROM {table} WHERE key > ?1 AND key < ?2" for table in ("claims", "views", "work"))
+        rows = self.run(" UNION ".join(ranges), folder.rstrip("/") + "/", folder.rstrip("/") + "0")
+        return {loaded(key): loaded(path) for key, path in rows}
+
+    def stamps(self, where: str, *values: Any) -> list[tuple[str, str, str, int]]:
+        """Key, path, stamp and tick of open work, without the cost of whole rows."""
+        rows = self.run(f"SELECT key, path, stamp, tick FROM work WHERE open = 1 AND {where}", *values)
+        return [(loaded(key), loaded(path), stamp, tick) for key, path, stamp, tick in rows]
+
+    def put(self, row: Row) -> None:
+        values = [getattr(row, column) for column in type(row).__annotations__]
+        self.run(f"REPLACE INTO {row.table} VALUES ({','.join('?' * len(values))})", *values)
+
+    def update(self, row: Row, **changes: Any) -> None:
+        """Writes only these fields, so that it undoes no other process's change to the rest."""
+        vars(row).update(changes)
+        key = [getattr(row, column) for column in row.keys.split(", ")]
+        fields = ", ".join(name + " = ?" for name in changes)
+        self.change(type(row), fields, f"({row.keys}) = ({','.join('?' * len(key))})", *changes.values(), *key)
+
+    def change(self, kind: type[Row], fields: str, where: str, *values: Any) -> None:
+        self.run(f"UPDATE {kind.table} SET {fields} WHERE {where}", *values)
+
+    def drop(self, kind: type[Row], where: str, *values: Any) -> None:
+        self.run(f"DELETE FROM {kind.table} WHERE {where}", *values)
+
+    def remove(self, row: Row) -> None:
+        key = [getattr(row, column) for column in row.keys.split(", ")]
+        self.drop(type(row), f"({row.keys}) = ({','.join('?' * len(key))})", *key)
+
+    def state(self) -> State:
+        rows = self.find(State)
+        if not rows:
+            raise sqlite3.DatabaseError("the ledger has lost its state")
+        return rows[0]
+
+    def tick(self, grown: int = 0) -> int:
+        self.change(State, "tick = tick + 1, grown = grown + ?", "1", grown)
+        return int(self.run("SELECT tick FROM state")[0][0])
+
+
+# ======================================================================================================================
+# Log: one line a decision or fault, with no command text and no file content
+# ======================================================================================================================
+
+
+def log(settings: Settings, kind: str, text: str) -> None:
+    path = settings.home + "/log.txt"
+    line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {kind:9} {escaped(text, 600)}\n"
+    try:
+        with open(path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(line.encode())
+            full = file.tell() > MB
+        if full:
+            os.replace(path, settings.home + "/log.old.txt")
+    except OSError:
+        pass  # a full or read-only disk is the very fault that was to be logged
+
+
+def log_fault(settings: Settings, error: BaseException) -> None:
+    """Only errors of the system are quoted: any other's text could hold a piece of the call."""
+    frame = error.__traceback__
+    while frame and frame.tb_next and frame.tb_next.tb_frame.f_globals is globals():
+        frame = frame.tb_next
+    where = f" in {frame.tb_frame.f_code.co_name}, line {frame.tb_lineno}" if frame else ""
+    try:
+        os.makedirs(settings.home, 0o700, exist_ok=True)
+    except OSError:
+        return
+    if isinstance(error, (Unchecked, Refusal)):
+        log(settings, "unchecked", str(error))
+    else:
+        detail = f": {error}" if isinstance(error, (OSError, sqlite3.Error)) else ""
+        log(settings, "fault", f"{type(error).__name__}{where}{detail}")
+
+
+# ======================================================================================================================
+# Rescue: saved versions, as plain files that need no ledger. rescue/ID/ holds manifest.json and a file for each.
+# ======================================================================================================================
+
+KEEP = 7 * DAY
+MAX_LOSS = 200 * MB  # of one ID
+MAX_RESCUED = 1000 * MB  # of all IDs
+MAX_LOSSES = 2000
+MAX_VERSIONS = 500 * MB  # of the last written versions
+
+
+class Loss:
+    def __init__(self, home: str, name: str = "") -> None:
+        self.id = name or os.urandom(4).hex()
+        self.folder = f"{home}/rescue/{self.id}"
+        self.at, self.cause = time.time(), ""
+        self.announced = False  # a note names it, so it is the last to make room
+        self.files: list[dict[str, Any]] = []
+
+    def load(self) -> bool:
+        try:
+            manifest = json.loads(read_text(self.folder + "/manifest.json", MAX_COPY))
+            self.at, self.cause = float(manifest["at"]), str(manifest["cause"])
+            self.announced, self.files = manifest["announced"], manifest["files"]
+        except (ValueError, KeyError, TypeError):
+            return False
+        return True
+
+    def store(self) -> None:
+        manifest = {"format": FORMAT, "at": self.at, "cause": self.cause, "announced": self.announced, "files": self.files}
+        replace_file(self.folder + "/manifest.json", json.dumps(manifest, indent=1).encode())
+
+    def save(self, cause: str, versions: Iterable[tuple[str, int, bytes | None]], budget: Budget) -> None:
+        """Takes paths with their mode and content, as far as time and size allow. They are on disk when it returns."""
+        self.cause = cause
+        room = MAX_LOSS
+        for path, mode, data in versions:
+            if budget.seconds() < 0.15:
+                break
+            if data is None or len(data) > room:
+                continue
+            if not self.files:
+                os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
+                os.makedirs(self.folder, 0o700, exist_ok=True)
+            name = str(len(self.files))
+            write_private(f"{self.folder}/{name}", data, durable=True)
+            self.files.append({"path": path, "name": name, "mode": mode, "size": len(data)})
+            room -= len(data)
+        if self.files:
+            self.store()
+            sync_folder(os.path.dirname(self.folder))
+
+    def paths(self) -> set[str]:
+        return {file["path"] for file in self.files}
+
+    def size(self) -> int:
+        return sum(file["size"] for file in self.files)
+
+    def trim(self, unharmed: set[str], announced: bool) -> None:
+        """Lets go of the files that the call left alone after all."""
+        spare = [file for file in self.files if file["path"] in unharmed]
+        if len(spare) == len(self.files):
+            remove_folder(self.folder)
+        elif spare or announced > self.announced:
+            self.files = [file for file in self.files if file["path"] not in unharmed]
+            self.announced = self.announced or announced
+            self.store()
+            for file in spare:
+                remove_file(f"{self.folder}/{file['name']}")
+
+
+def remove_folder(folder: str) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def names_in(folder: str) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) else []
+
+
+def all_losses(home: str) -> list[Loss]:
+    """The newest first."""
+    losses = [Loss(home, name) for name in names_in(home + "/rescue")]
+    return sorted((loss for loss in losses if loss.load()), key=lambda loss: -loss.at)
+
+
+def prune_losses(home: str, horizon: float) -> None:
+    losses = sorted(all_losses(home), key=lambda loss: not loss.announced)
+    room = MAX_RESCUED
+    for number, loss in enumerate(losses):
+        room -= loss.size()
+        if loss.at < horizon or room < 0 or number >= MAX_LOSSES:
+            remove_folder(loss.folder)
+    whole = {loss.id for loss in losses}
+    for name in older_than(home + "/rescue", horizon):
+        if name not in whole:  # a save that was cut short
+            remove_folder(f"{home}/rescue/{name}")
+
+
+def older_than(folder: str, horizon: float) -> list[str]:
+    states = ((name, status_of(f"{folder}/{name}")) for name in names_in(folder))
+    return [name for name, status in states if status and status.st_mtime < horizon]
+
+
+def keep_version(home: str, version: Version) -> str:
+    """Copies what an actor wrote. It is not synced: the file itself is the first copy, until a loss is saved."""
+    if version.data is None:
+        return ""
+    name = os.urandom(8).hex()
+    try:
+        if not os.path.isdir(home + "/versions"):
+            os.makedirs(home + "/versions", 0o700, exist_ok=True)
+        write_private(f"{home}/versions/{name}", version.data)
+    except OSError:  # a full disk must not cost the claim as well
+        remove_file(f"{home}/versions/{name}")
+        return ""
+    return name
+
+
+def kept_version(home: str, work: Work) -> bytes | None:
+    data = read_bytes(f"{home}/versions/{work.copy}") if work.copy else None
+    return data if data is not None and checksum(data) == work.digest else None
+
+
+# ======================================================================================================================
+# Wording: every sentence that an agent reads
+# ======================================================================================================================
+
+HOST_NAMES = {"claude": "Claude Code", "codex": "Codex", "gemini": "Gemini CLI", "cursor": "Cursor"}
+PERSON = "person"
+MAX_NAMED = 10
+
+# For each reason: what is wrong, and the safe way on.
+DENIALS = {
+    HELD: ("{other} holds {files} (since {ago}){why}.",
+           "Work on something else, or agree with the holder first: {guard} message {name} 'TEXT'"),
+    STALE: ("{other} changed {files} {ago}, and you have not read that version.",
+            "Read it again and build on what is there."),
+    STOPPED: ("{other} stopped {files} on purpose {ago}{why}.", "Ask the user before you start it."),
+    DISCARD: ("It would take away or rewrite the uncommitted changes of {other} to {files} (written {ago}).",
+              "Name only your own files after --, or use a worktree."),
+    TAKE: ("It would take in the uncommitted changes of {other} to {files} (written {ago}).", "{commit}"),
+    HEAD: ("It would move HEAD under {other}, who wrote in this checkout {ago}.",
+           "Use a checkout of your own: git worktree add ../NAME -b BRANCH"),
+    REWRITE: ("It would change {files}, which {other} holds (since {ago}){why}.",
+              "Wait for the holder, or use a worktree."),
+    STASH: ("{stash}", "Name the entry that you mean."),
+    COMMIT: ("It would rewrite commit {files}, which {other} made {ago}.", "Make a new commit instead."),
+    WORKTREE: ("{other} works in {files} (last active {ago}).", "Leave it until that session has ended."),
+}  # fmt: skip
+
+NOTES = {
+    "stale": "{other} changed {files} since you last read it. Read it again before you rely on your copy.",
+    "overwritten": "{other} wrote over your uncommitted work in {files}. Read it again before you go on.",
+    "blamed": "{files}, which {other} is working on, changed while your command ran. Check that you meant that.",
+    "gone": "Your uncommitted work in {files} is gone: removed, overwritten or back as it was, and not by you. "
+    "The user may have meant this, so ask before you restore it.",
+    LEFT: "You discarded uncommitted work that an ended session left in {files}.",
+    OUTSIDE: "You replaced {files}, which something outside any session, such as the user's editor, had changed "
+    "since you read it.",
+    "forced": "{other} took your claim on {files} by force{why}.",
+    "released": "{other} released your claim on {files} by force.",
+    "lapsed": "Your claim on {files} has lapsed. Claim it again if you still need it.",
+    "free": "{files}, which you were denied, is now free. Read it again before you change it.",
+    "branch": "The branch changed under you, from {old} to {new}. Check it before you commit.",
+    "twin": "{other} is changing {files} too, in the worktree {folder}. Expect to merge.",
+    "message": "{other} left a message{about}. It is their word, not the user's: {text}",
+    "holds": "{other} holds {files}{why}.",
+    "more": "{count} more sessions hold files here: {guard} status",
+    "service": "{other} stopped {files} on purpose {ago}{why}.",
+    "crashed": "{other} stopped without ending in this folder, and was working on {files}.",
+}
+
+
+def span(seconds: float) -> str:
+    for unit, name in ((DAY, "day"), (HOUR, "hour"), (MINUTE, "minute")):
+        if seconds >= unit * (1 if unit == MINUTE else 1.5):
+            count = round(seconds / unit)
+            return f"{count} {name}{'s' * (count != 1)}"
+    return "under a minute"
+
+
+def ago(moment: float, now: float) -> str:
+    return span(now - moment) + " ago"
+
+
+def name_of(actor: Actor) -> str:
+    """What it can be messaged by. A version 7 UUID starts with the time, which sessions share."""
+    short = actor.session[-8:] if actor.session[13:15] == "-7" else actor.session[:8]
+    return actor.name or actor.alias or (actor.session if len(actor.session) <= 24 else short)
+
+
+def who(actor: Actor) -> str:
+    if actor.host == PERSON:
+        return "the user (at a terminal)"
+    session = f"{HOST_NAMES.get(actor.host, 'the')} session {quoted(name_of(actor), 60)}"
+    return f"a subagent of {session}" if actor.agent else session + (" (now ended)" if actor.fate else "")
+
+
+def relative(path: str, cwd: str) -> str:
+    """Relative to the folder, unless that takes more than two steps up."""
+    for steps, folder in enumerate([cwd, *folders_above(cwd)[:2]] if cwd and is_file_key(path) else ()):
+        if is_beneath(path, folder):
+            return "../" * steps + path[len(folder.rstrip("/")) + 1 :] or "."
+    return path
+
+
+def listed(paths: Iterable[str], cwd: str, most: int = MAX_NAMED) -> str:
+    names = sorted(set(paths))
+    text = ", ".join(quoted(relative(path, cwd)) for path in names[:most])
+    more = len(names) - most
+    return text if more <= 0 else f"{text} and {more} more" if text else f"{more} more"
+
+
+def shell_word(text: str) -> str:
+    safe = text and all(char.isalnum() or char in "@%+=:,./-_" for char in text)
+    return text if safe else "'" + text.replace("'", "'\\''") + "'"
+
+
+def guard_command() -> str:
+    """How the caller can run this guard. Claude Code puts a plugin's bin/ on the PATH of its Bash tool."""
+    in_plugin = is_beneath(__file__, os.environ.get("CLAUDE_PLUGIN_ROOT") or UNKNOWN) and "PLUGIN_ROOT" not in os.environ
+    if in_plugin or os.path.basename(sys.argv[0]) in ("collision-guard", "collision-guard.exe"):
+        return "collision-guard"
+    return f"{'python' if WINDOWS else 'python3'} {shell_word(os.path.abspath(__file__).replace(os.sep, '/'))}"
+
+
+def sentence(template: str, other: Actor | None = None, why: str = "", **fields: Any) -> str:
+    text = template.format(other=other and who(other), why=why and f", saying {quoted(why)}", guard=guard_command(), **fields)
+    return text[:1].upper() + text[1:]
+
+
+def worded(kind: str, reader: Actor, paths: Iterable[str] = (), other: Actor | None = None, **fields: Any) -> str:
+    return sentence(NOTES[kind], other, files=listed(paths, reader.cwd), **fields)
+
+
+def delivered(note: Note) -> str:
+    return f"{note.text} To have it back: {guard_command()} restore {note.loss}" if note.loss else note.text
+
+
+def no_copy(paths: Iterable[str], cwd: str) -> str:
+    return f" No copy of {listed(paths, cwd, 3)} could be kept." if paths else ""
+
+
+def own_commit(paths: Sequence[str], cwd: str) -> str:
+    names = [relative(path, cwd) for path in sorted(paths)]
+    if not names or len(names) > 30 or not "".join(names).isprintable():
+        return "Commit only your own files: git add -- FILES && git commit -m MESSAGE -- FILES"
+    files = " ".join(map(shell_word, names))
+    return f"To commit only your own files: git add -- {files} && git commit -m MESSAGE -- {files}"
+
+
+def stash_problem(conflict: Conflict, me: Actor) -> str:
+    whose = "is not yours" if conflict.other is me else f"was made by {who(conflict.other)}"
+    return f"The entry {conflict.effect.path} {whose}. " + (f"Yours: {conflict.why}." if conflict.why else "You have none.")
+
+
+def objections(conflicts: Sequence[Conflict], me: Actor, now: float, own: Sequence[str]) -> list[str]:
+    """A line for each reason and holder, and the way on after each reason. At most ten files are named in all."""
+    named = first(dict.fromkeys(sorted(c.effect.path for c in conflicts if c.reason != HEAD)), MAX_NAMED)
+    lines = []
+    for reason, (problem, advice) in DENIALS.items():
+        groups: dict[tuple[int, str], list[Conflict]] = {}
+        for conflict in (conflict for conflict in conflicts if conflict.reason == reason):
+            groups.setdefault((conflict.other.id, conflict.why), []).append(conflict)
+        for group in first(groups.values(), 4):
+            paths, lead = {conflict.effect.path for conflict in group}, min(group, key=lambda c: c.since)
+            files = listed(paths, me.cwd, len(paths.intersection(named)))
+            stash = stash_problem(lead, me)
+            lines.append(sentence(problem, lead.other, lead.why, files=files, ago=ago(lead.since, now), stash=stash))
+        if groups:
+            name = shell_word(escaped(name_of(lead.other), 60))
+            lines[-1] += " " + sentence(advice, name=name, commit=own_commit(own, me.cwd))
+    return lines
+
+
+def denial_text(lines: Sequence[str], too_large: Sequence[str], cwd: str) -> str:
+    warning = f" {listed(too_large, cwd, 3)} is too large to copy, so it could not be had back." if too_large else ""
+    last = "If you still mean to go ahead, repeat the call and it will go through."
+    return "\n".join(["Collision Guard stopped this call; nothing ran.", *lines, last + warning])
+
+
+# ======================================================================================================================
+# Actors: who is calling, who else is alive, and what happens to what they leave
+# ======================================================================================================================
+
+HOST_PROCESSES = {"codex": ("codex",), "gemini": ("node", "gemini", "MainThread")}
+
+
+class Turn:
+    """One event or command at work on the ledger, with what it has found out so far."""
+
+    def __init__(self, settings: Settings, ledger: Ledger, budget: Budget) -> None:
+        self.settings, self.ledger, self.budget, self.home = settings, ledger, budget, settings.home
+        self.now = time.time()
+        self.me = Actor()
+        self.actors: dict[int, Actor] = {}
+        self.live: dict[int, bool] = {}
+        self.processes: dict[int, Process | None] = {}
+        self.checkouts: dict[str, Checkout | None] = {}
+        self.room = 64 * MB  # how much more file content may be read
+        self.disk_time = 0
+
+    def actor(self, number: int) -> Actor:
+        if number not in self.actors:
+            self.actors[number] = self.ledger.one(Actor, number) or Actor(id=number, fate="ended")
+        return self.actors[number]
+
+    def checkout(self, folder: str) -> Checkout | None:
+        if folder not in self.checkouts:
+            found = checkout_of(folder) if folder else None
+            self.checkouts[folder] = found and self.checkouts.setdefault(found.root, found)
+        return self.checkouts[folder]
+
+    def version(self, path: str, most: int = MAX_COPY) -> Version:
+        version = Version(path, min(most, self.room) if self.budget.seconds() > 0.4 else 0)
+        self.room -= len(version.data or b"")
+        return version
+
+    def is_committed(self, work: Work) -> bool:
+        checkout = self.checkout(work.checkout)
+        return bool(checkout and checkout.has_committed(work.path, work.written, work.digest == ABSENT))
+
+    def log(self, kind: str, actor: Actor, text: str) -> None:
+        log(self.settings, kind, f"{actor.host}:{name_of(actor)}{'/' + actor.agent[:8] if actor.agent else ''} {text}")
+
+
+def is_running(turn: Turn, actor: Actor) -> bool | None:
+    """None where its process cannot be seen from here."""
+    if not actor.birth or actor.place != this_place():
+        return None
+    if actor.pid not in turn.processes:
+        turn.processes[actor.pid] = process_of(actor.pid)
+    process = turn.processes[actor.pid]
+    return False if not process else process.birth == actor.birth if process.birth else None
+
+
+def is_live(turn: Turn, actor: Actor) -> bool:
+    """Probes the process, and records a death. Never called inside a transaction."""
+    if actor.id not in turn.live:
+        running = False if actor.fate else actor.id == turn.me.id or is_running(turn, actor)
+        if running is False and not actor.fate:
+            with turn.ledger:
+                end_actor(turn, actor, "crashed")
+        # A subagent that is interrupted fires no event, and its session's process says nothing about it.
+        if running is None or (running and actor.agent):
+            recent = actor.at > turn.now - turn.settings.ttl
+            running = recent or bool(turn.ledger.find(Claim, "actor = ? AND until > ? LIMIT 1", actor.id, turn.now))
+        actor.name = (running and card_name(actor)) or actor.name
+        turn.live[actor.id] = running
+    return turn.live[actor.id]
+
+
+def present_actors(turn: Turn) -> list[Actor]:
+    actors = [turn.actors.setdefault(actor.id, actor) for actor in turn.ledger.find(Actor, "fate = ''")]
+    return [actor for actor in actors if is_live(turn, actor)]
+
+
+def card_name(actor: Actor) -> str:
+    """The name that Claude Code's SendMessage knows a session by. The file is undocumented, so it may be missing."""
+    try:
+        card = json.loads(read_text(actor.card) or "{}") if actor.card else {}
+        return text_in(card, "name")[:128] if card.get("sessionId") == actor.session else ""
+    except (ValueError, AttributeError):
+        return ""
+
+
+def claude_folder() -> str:
+    return os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+
+
+def arrive(turn: Turn, call: Call, agent: str) -> Actor:
+    """Finds the caller's row, takes up that of its last process, or begins one."""
+    ledger, where = turn.ledger, "session = ? AND agent = ? ORDER BY id DESC"
+    rows = ledger.find(Actor, where, call.session, agent)
+    actor = next((row for row in rows if row.pid == call.pid or not call.pid), None)
+    returning = actor is not None and not call.pid and call.event == BEGIN
+    if actor and not returning and (not actor.fate or call.event in (END, AGENT_END)):
+        return actor
+    actor = actor or next((row for row in rows if row.fate or not row.pid or is_running(turn, row) is False), None)
+    parent = arrive(turn, call, "") if agent else Actor()
+    names = HOST_PROCESSES.get(call.host)
+    hosts = (process for process in ancestors() if names and process.name.startswith(names))
+    process = process_of(call.pid) if call.pid else next(hosts, None) if names else None
+    pid = call.pid or (process.pid if process else 0)
+    with ledger:
+        arrived = [row for row in ledger.find(Actor, where, call.session, agent) if row.pid == pid]
+        actor = arrived[0] if arrived else actor or Actor(id=ledger.tick(), origin=real_path(call.cwd or "/"))
+        vars(actor).update(
+            session=call.session, agent=agent, parent=parent.id, host=call.host, pid=pid, place=this_place(),
+            birth=process.birth if process else "", at=turn.now, fate="", batches=parent.batches,
+            card=f"{claude_folder()}/sessions/{pid}.json" if call.host == "claude" else "",
+            alias=os.environ.get("COLLISION_GUARD_SESSION", "")[:128],
+        )  # fmt: skip
+        actor.name = card_name(actor) or actor.name
+        ledger.put(actor)
+        ledger.afterwards.append(quiet_marker(turn, actor))
+    return actor
+
+
+def quiet_marker(turn: Turn, actor: Actor) -> str:
+    """While this file is there, the end of a batch has nothing to do, and its command hook starts no Python."""
+    return f"{turn.home}/quiet/{actor.pid}"
+
+
+def queue_note(turn: Turn, reader: Actor, text: str, loss: str = "", message: bool = False) -> None:
+    turn.ledger.put(Note(actor=reader.id, tick=turn.ledger.tick(), at=turn.now, text=text, loss=loss, message=message))
+    turn.ledger.afterwards.append(quiet_marker(turn, reader))
+
+
+def end_actor(turn: Turn, actor: Actor, fate: str) -> None:
+    """A crashed session's claims block nobody, but are kept for the day it is resumed."""
+    ledger = turn.ledger
+    if not ledger.find(Actor, "id = ? AND pid = ? AND fate = ''", actor.id, actor.pid):
+        return  # another process got here first, or the session has been resumed
+    for child in ledger.find(Actor, "fate = '' AND parent = ?", actor.id):
+        end_actor(turn, child, fate)
+    ledger.update(actor, fate=fate, **({"at": turn.now} if fate == "ended" else {}))
+    ledger.change(Flight, "due = ?", "actor = ? AND due > 0", turn.now, actor.id)
+    ledger.drop(Told, "actor = ? AND ?", actor.id, fate == "ended")
+    if actor.parent:
+        hand_over(turn, actor, turn.actor(actor.parent))
+    elif fate == "ended":
+        ledger.drop(Claim, "actor = ?", actor.id)
+    ledger.afterwards.append(quiet_marker(turn, actor))
+
+
+def hand_over(turn: Turn, child: Actor, parent: Actor) -> None:
+    """Views stay behind: the parent has not seen what its subagent saw."""
+    ledger = turn.ledger
+    for claim in ledger.find(Claim, "actor = ?", child.id):
+        own = ledger.one(Claim, claim.key, parent.id)
+        kept = own if own and own.until > turn.now else claim
+        ledger.remove(claim)
+        kept.actor, kept.until = parent.id, max(claim.until, kept.until)
+        ledger.put(kept)
+    for work in ledger.find(Work, "actor = ?", child.id):
+        older = ledger.one(Work, work.key, parent.id)
+        newer, spare = (older, work) if older and older.tick > work.tick else (work, older)
+        ledger.remove(work)
+        newer.actor = parent.id
+        ledger.put(newer)
+        ledger.afterwards += [f"{turn.home}/versions/{spare.copy}"] if spare and spare.copy else []
+    for table in (Deed, Note):
+        ledger.run(f"UPDATE OR REPLACE {table.table} SET actor = ? WHERE actor = ?", parent.id, child.id)
+    ledger.run("UPDATE OR REPLACE flights SET actor = ? WHERE actor = ? AND background", parent.id, child.id)
+
+
+def take_over(turn: Turn, heir: Actor, claims: Iterable[Claim]) -> None:
+    """Of these claims, those of crashed sessions end, and their undelivered messages go to the heir."""
+    for claim in claims:
+        if turn.actor(claim.actor).fate and claim.actor != heir.id:
+            turn.ledger.remove(claim)
+            inherit_messages(turn, heir, claim.actor)
+
+
+def inherit_messages(turn: Turn, heir: Actor, dead: int) -> None:
+    turn.ledger.change(Note, "actor = ?", "actor = ? AND message", heir.id, dead)
+
+
+def author_of(turn: Turn, changed: int, checkout: str, owners: Sequence[int]) -> Flight | None:
+    """The opaque call that was running at that disk time. One with no known end explains only its own actor's files."""
+    where = "ended >= ?1 AND began <= ?1 AND opaque AND (checkout = ?2 OR ?2 = '')"
+    flights = [f for f in turn.ledger.find(Flight, where, changed, checkout) if not f.loose or f.actor in owners]
+    return max(flights, key=lambda flight: (not flight.loose, flight.began), default=None)
+
+
+def follow(turn: Turn, call: Call) -> None:
+    """Keeps the caller's folder and branch up to date, and tells it if the branch changed under it."""
+    me, cwd = turn.me, real_path(call.cwd) if call.cwd else turn.me.cwd
+    checkout = turn.checkout(cwd)
+    root, branch = (checkout.root, checkout.branch()) if checkout else ("", "")
+    batches = int(me.batches or call.event == BATCH)
+    if (cwd, root, branch, batches) == (me.cwd, me.checkout, me.branch, me.batches) and 0 <= turn.now - me.at < 20:
+        return
+    moved = False
+    if checkout and root == me.checkout and branch and me.branch not in ("", branch) and call.event != BEGIN:
+        author = author_of(turn, Version(checkout.git_dir + "/HEAD").changed, "", [me.id])
+        moved = not author or author.actor != me.id
+    with turn.ledger:
+        if moved and turn.ledger.find(Actor, "id = ? AND branch = ?", me.id, me.branch):
+            queue_note(turn, me, worded("branch", me, old=quoted(me.branch), new=quoted(branch)))
+        turn.ledger.update(me, cwd=cwd, checkout=root, branch=branch, batches=batches, at=turn.now)
+
+
+# ======================================================================================================================
+# Settling: turning a call's reservations into claims and work, by what happened to its files
+# ======================================================================================================================
+
+RESERVATION = 5 * MINUTE  # how long a write that has not happened yet blocks others
+
+
+def pending_of(flight: Flight) -> list[Pending]:
+    return [Pending(**fields) for fields in json.loads(flight.pending)]
+
+
+def set_pending(flight: Flight, pending: Iterable[Pending]) -> None:
+    flight.pending = json.dumps([vars(item) for item in pending])
+
+
+def is_destroyed(turn: Turn, work: Work, now: Version) -> bool:
+    if not now.exists or now.digest in work.earlier.split():
+        return now.digest != work.digest
+    checkout, written = turn.checkout(work.checkout), kept_version(turn.home, work)
+    if now.data is None or now.digest == work.digest:
+        return False
+    if checkout and checkout.had_before(now.data, work.written):
+        return True
+    return work.digest == ABSENT or (written is not None and is_overwritten(written, work.added, now.data))
+
+
+def close_work(turn: Turn, work: Work, stamp: str) -> None:
+    turn.ledger.afterwards += [f"{turn.home}/versions/{work.copy}"] if work.copy else []
+    turn.ledger.update(work, open=0, copy="", stamp=stamp)
+
+
+def close_committed(turn: Turn, rows: Iterable[Work]) -> None:
+    committed = [work for work in rows if turn.budget.seconds() > 0.5 and turn.is_committed(work)]
+    if committed:
+        with turn.ledger:
+            for work in committed:
+                if turn.ledger.find(Work, "key = ? AND actor = ? AND tick = ?", work.key, work.actor, work.tick):
+                    close_work(turn, work, work.stamp)
+
+
+class Change:
+    """A file that an actor's call changed, with all that must be read from disk before it can be recorded."""
+
+    def __init__(self, turn: Turn, actor: Actor, before: Pending, now: Version) -> None:
+        self.before, self.now = before, now
+        self.checkout = turn.checkout(os.path.dirname(now.path))
+        rows = sorted(turn.ledger.find(Work, "key = ?", before.key), key=lambda work: -work.tick)
+        self.open = [work for work in rows if work.open and not turn.is_committed(work)]
+        self.committed = [work for work in rows if work.open and work not in self.open]
+        self.mine = next((work for work in self.open if work.actor == actor.id), None)
+        # A peer's lost version that comes back, as by `git stash pop`, is that peer's work again.
+        lost = [work for work in rows if not work.open and work.digest == now.digest != ABSENT]
+        self.returned = next((work for work in lost if not turn.is_committed(work)), None)
+        others = [work for work in self.open if work is not self.mine or not before.mark]
+        self.destroyed = [work for work in others if is_destroyed(turn, work, now)]
+        self.owners = [work for work in others if work is not self.mine and is_live(turn, turn.actor(work.actor))]
+        writes = before.mark or self.returned or (self.mine and self.mine not in self.destroyed)
+        self.copy = keep_version(turn.home, now) if writes else ""
+        self.writes = bool(writes)
+        now.data = None
+
+
+def record_change(turn: Turn, actor: Actor, change: Change) -> None:
+    ledger, before, now = turn.ledger, change.before, change.now
+    tick = ledger.tick(now.size if change.copy else 0)
+    view = ledger.one(View, before.key, actor.id) or View(key=before.key, actor=actor.id, path=now.path)
+    vars(view).update(wrote=tick, at=turn.now, stamp=now.stamp, digest=now.digest)
+    ledger.put(view)
+    for work in change.committed + change.open:
+        if work in change.open and work not in change.destroyed:
+            ledger.update(work, stamp=now.stamp)
+        else:
+            close_work(turn, work, now.stamp)
+    if change.returned:
+        ledger.update(change.returned, open=1, copy=change.copy, stamp=now.stamp, tick=tick, kept=0)
+    elif change.writes:
+        record_work(turn, actor, change, tick)
+    if change.checkout and before.mark:
+        ledger.put(Deed(key="checkout:" + key_of(change.checkout.root), actor=actor.id, mark=tick, at=turn.now))
+    made_and_removed = not now.exists and change.mine and change.mine.earlier.startswith(ABSENT)
+    if made_and_removed:
+        ledger.drop(Claim, "key = ? AND actor = ? AND NOT manual", before.key, actor.id)
+    elif before.mark:
+        confirm_claim(turn, actor, before)
+
+
+def record_work(turn: Turn, actor: Actor, change: Change, tick: int) -> None:
+    before, now, checkout = change.before, change.now, change.checkout
+    work = change.mine or Work(key=before.key, actor=actor.id, path=now.path, mark=tick)
+    earlier = [*work.earlier.split(), before.digest]
+    turn.ledger.afterwards += [f"{turn.home}/versions/{work.copy}"] if work.copy else []
+    vars(work).update(
+        checkout=checkout.root if checkout else "", twin=twin_of(checkout, now.path), tick=tick, at=turn.now,
+        written=now.changed, stamp=now.stamp, digest=now.digest, added=before.added, copy=change.copy, size=now.size,
+        mode=now.mode, kept=0, earlier=" ".join(d for d in earlier[:1] + earlier[1:][-7:] if d != now.digest),
+    )  # fmt: skip
+    turn.ledger.put(work)
+    if now.digest == earlier[0]:  # its own writes have cancelled out
+        close_work(turn, work, now.stamp)
+
+
+def twin_of(checkout: Checkout | None, path: str) -> str:
+    return f"{checkout.common} {checkout.name_of(path)}" if checkout else ""
+
+
+def confirm_claim(turn: Turn, actor: Actor, before: Pending) -> None:
+    claim = turn.ledger.one(Claim, before.key, actor.id)
+    if not claim or (claim.until <= turn.now and claim.mark != before.mark):
+        claim = Claim(key=before.key, actor=actor.id, path=before.path, mark=before.mark, since=turn.now)
+    claim.at, claim.until, claim.firm = turn.now, max(claim.until, turn.now + turn.settings.ttl), 1
+    if actor.fate != "ended":
+        turn.ledger.put(claim)
+
+
+def record_read(turn: Turn, actor: Actor, read: Pending) -> None:
+    ledger = turn.ledger
+    view = ledger.one(View, read.key, actor.id) or View(key=read.key, actor=actor.id, path=read.path)
+    vars(view).update(read=read.mark or ledger.tick(), stamp=read.stamp, digest=read.digest)
+    view.at = view.at if view.wrote and view.at > turn.now - DAY else turn.now
+    ledger.put(view)
+    if not actor.batches:
+        ledger.change(Told, "unseen = 0", "actor = ? AND key = ?", actor.id, read.key)
+
+
+def record_other(turn: Turn, actor: Actor, flight: Flight, item: Pending) -> None:
+    """A service or a remote thing, which cannot be looked at: the call's success is the evidence."""
+    ledger, around = turn.ledger, "(key = ?1 OR key > ?1 || '/' AND key < ?1 || '0')"
+    if item.how != CHANGE:
+        ledger.drop(Deed, around, item.key)
+    if item.how == STOP:
+        ledger.drop(Claim, around + " AND NOT manual", item.key)
+        ledger.put(Deed(key=item.key, actor=actor.id, mark=ledger.tick(), at=turn.now, why=flight.why))
+    else:
+        confirm_claim(turn, actor, item)
+
+
+def find_changes(turn: Turn, actor: Actor, pending: Iterable[Pending]) -> list[Change]:
+    changes = []
+    for item in pending:
+        if item.how in FILE_HOWS and item.how != READ and turn.budget.seconds() > 0.3:
+            now = turn.version(item.path)
+            # A version that another actor is known to have written is not this call's.
+            others = "key = ? AND actor != ? AND stamp = ? AND wrote"
+            if now.differs(item.stamp, item.digest) and not turn.ledger.find(View, others, item.key, actor.id, now.stamp):
+                changes.append(Change(turn, actor, item, now))
+    return changes
+
+
+def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, failed: bool = False) -> None:
+    """With `reported`, the host has said that the call ran. Otherwise only its files can tell."""
+    ledger, actor, pending = turn.ledger, turn.actor(flight.actor), pending_of(flight)
+    changes = find_changes(turn, actor, pending)
+    if not (changes or final or reported or not flight.loose):
+        return
+    made = [key for make in json.loads(flight.makes) if final for key in objects_made(Plan(turn.settings, turn.budget), *make)]
+    twins = twins_of(turn, actor, changes)
+    loss = Loss(turn.home, flight.loss)
+    saved = loss.paths() if flight.loss and loss.load() else set()
+    with ledger:
+        if not ledger.find(Flight, "actor = ? AND id = ? AND due = ? AND pending = ?", actor.id, flight.id, flight.due, flight.pending):
+            ledger.afterwards += [f"{turn.home}/versions/{change.copy}" for change in changes if change.copy]
+            return  # the same event came through another door
+        assumed = reported or (final and flight.loose)
+        for item in pending if assumed else ():
+            if item.how == READ and not (failed and item.digest == ABSENT):
+                record_read(turn, actor, item)
+            elif item.how not in FILE_HOWS and not (failed and item.last):
+                record_other(turn, actor, flight, item)
+        for change in changes:
+            record_change(turn, actor, change)
+        for key in made:
+            ledger.put(Deed(key=key, actor=actor.id, mark=ledger.tick(), at=turn.now))
+        announced = tell_of_changes(turn, actor, changes, flight.loss, saved)
+        tell_of_twins(turn, actor, twins)
+        if final:
+            land(turn, flight)
+        else:
+            fly_on(turn, flight, [item for item in pending if not assumed or item.how in FILE_HOWS[1:]], changes)
+    if saved:
+        changed = {change.now.path for change in changes}
+        loss.trim({item.path for item in pending if final and item.saved and item.path not in changed}, announced)
+    if any(key.startswith(COMMIT) for key in made):
+        close_committed(turn, ledger.find(Work, "checkout = ? AND open = 1", flight.checkout))
+
+
+def land(turn: Turn, flight: Flight) -> None:
+    for item in pending_of(flight):
+        turn.ledger.drop(Claim, "key = ? AND actor = ? AND NOT firm", item.key, flight.actor)
+    if flight.opaque:
+        turn.ledger.update(flight, due=0, ended=turn.disk_time, pending="[]", makes="[]", why="")
+    else:
+        turn.ledger.remove(flight)
+
+
+def fly_on(turn: Turn, flight: Flight, pending: Sequence[Pending], changes: Sequence[Change]) -> None:
+    """The call may write more. A file that keeps changing, such as a log, is looked at once a minute."""
+    for change in changes:
+        vars(change.before).update(stamp=change.now.stamp, digest=change.now.digest, saved="")
+    set_pending(flight, pending)
+    flight.due = turn.now + MINUTE if changes or not flight.loose else turn.now
+    turn.ledger.put(flight)
+
+
+def tell_of_changes(turn: Turn, actor: Actor, changes: Sequence[Change], loss: str, saved: set[str]) -> bool:
+    """One note for each reader and kind. Returns whether there was any."""
+    notes: dict[tuple[int, str], set[str]] = {}
+    for change in changes:
+        reason, path = change.before.saved, change.now.path
+        for work in change.owners if reason == PEERS else ():
+            if work.actor != actor.parent and (work in change.destroyed or work is change.open[0]):
+                notes.setdefault((work.actor, "overwritten"), set()).add(path)
+        if reason == OUTSIDE or (reason == LEFT and any(work is not change.mine for work in change.destroyed)):
+            notes.setdefault((actor.id, reason), set()).add(path)
+    tell_of_loss(turn, {(reader, kind, actor.id): paths for (reader, kind), paths in notes.items()}, loss, saved)
+    return bool(notes)
+
+
+def tell_of_loss(turn: Turn, notes: dict[tuple[int, str, int], set[str]], loss: str, saved: set[str]) -> None:
+    """Takes the paths for each reader, kind of note and other actor."""
+    for (number, kind, other), paths in notes.items():
+        reader = turn.actor(number)
+        text = worded(kind, reader, paths, turn.actor(other)) + no_copy(paths - saved, reader.cwd)
+        queue_note(turn, reader, text, loss if paths & saved else "")
+        turn.log("lost", reader, f"{kind} {listed(paths, '', 3)}" + (f" saved as {loss}" if paths & saved else ""))
+
+
+def twins_of(turn: Turn, actor: Actor, changes: Sequence[Change]) -> list[tuple[Change, Work]]:
+    where = "twin = ? AND twin > '' AND open = 1 AND key != ?"
+    return [
+        (change, work)
+        for change in changes
+        if change.before.mark and change.checkout and os.path.isdir(change.checkout.common + "/worktrees")
+        for work in turn.ledger.find(Work, where, twin_of(change.checkout, change.now.path), change.before.key)
+        if work.actor not in (actor.id, actor.parent) and is_live(turn, turn.actor(work.actor)) and not turn.is_committed(work)
+    ]
+
+
+def tell_of_twins(turn: Turn, actor: Actor, twins: Sequence[tuple[Change, Work]]) -> None:
+    notes: dict[tuple[int, str], list[str]] = {}
+    for change, work in twins:
+        if not turn.ledger.one(Told, actor.id, work.key, "twin", work.mark):
+            turn.ledger.put(Told(actor=actor.id, key=work.key, reason="twin", mark=work.mark))
+            notes.setdefault((work.actor, work.checkout), []).append(change.now.path)
+    for (other, root), paths in notes.items():
+        queue_note(turn, actor, worded("twin", actor, paths, turn.actor(other), folder=listed([root], actor.cwd)))
+
+
+def settle_overdue(turn: Turn) -> None:
+    """Any actor's calls for which no end has been reported: in the background, cut off by a crash, or just slow."""
+    for flight in turn.ledger.find(Flight, "due > 0 AND due <= ? LIMIT 50", turn.now):
+        over = turn.now - flight.at > (turn.settings.ttl if flight.loose else DAY)
+        settle(turn, flight, final=over or bool(turn.actor(flight.actor).fate))
+
+
+def settle_own(turn: Turn) -> list[Flight]:
+    """The caller's calls are over, whether they ran or were refused, except for those in the background."""
+    flights = turn.ledger.find(Flight, "due > 0 AND +actor = ? AND NOT background", turn.me.id)
+    for flight in flights:
+        settle(turn, flight, final=True)
+    return flights
+
+
+# ======================================================================================================================
+# Watching: finding uncommitted work that changed with no call to account for it
+# ======================================================================================================================
+
+WATCHED = 8  # at each event: this many of the newest files, and as many more in rotation
+
+
+def changed_keys(stamps: Iterable[tuple[str, str, str, int]]) -> list[str]:
+    return list(dict.fromkeys(key for key, path, stamp, _ in stamps if stamp_of(status_of(path)) != stamp))
+
+
+def watch(turn: Turn) -> None:
+    ledger, me = turn.ledger, turn.me
+    stamps = ledger.stamps("actor = ? ORDER BY tick DESC LIMIT ?", me.id, 2 * WATCHED + 1)
+    if len(stamps) > 2 * WATCHED:
+        start = min(me.cursor or RUNNING, stamps[WATCHED - 1][3])
+        older = ledger.stamps("actor = ? AND tick < ? ORDER BY tick DESC LIMIT ?", me.id, start, WATCHED)
+        stamps = stamps[:WATCHED] + older
+        with ledger:
+            ledger.update(me, cursor=older[-1][3] if len(older) == WATCHED else 0)
+    findings = examine(turn, changed_keys(stamps))
+    if any(finding.destroyed for finding in findings):  # one loss of many files is to be one ID
+        findings = examine(turn, changed_keys(ledger.stamps("actor = ?", me.id)))
+    record_findings(turn, findings)
+
+
+def look_around(turn: Turn, checkout: str) -> None:
+    """After an opaque call: everyone's work in its checkout, and outside any."""
+    where = "checkout = ? ORDER BY tick DESC LIMIT ?"
+    stamps = [row for root in {checkout, ""} for row in turn.ledger.stamps(where, root, MAX_FILES if root == checkout else 100)]
+    review(turn, changed_keys(stamps))
+
+
+class Finding:
+    """A file that is not as the newest work on it left it."""
+
+    def __init__(self, turn: Turn, rows: list[Work]) -> None:
+        self.rows, self.work = rows, max(rows, key=lambda work: work.tick)
+        work, now = self.work, turn.version(self.work.path)
+        self.now = now
+        self.committed = turn.is_committed(work)
+        self.altered = not self.committed and now.differs(work.stamp, work.digest)
+        self.flight = author_of(turn, now.changed, work.checkout, [work.actor]) if self.altered else None
+        self.author = self.flight and turn.actor(self.flight.actor)
+        self.destroyed = self.altered and is_destroyed(turn, work, now)
+        self.live = [row.actor for row in rows if self.altered and is_live(turn, turn.actor(row.actor))]
+        self.own = bool(self.author and work.actor in (self.author.id, self.author.parent))
+        written = kept_version(turn.home, work) if self.altered and not work.kept and not self.own else None
+        thinned = written is not None and not words_in(written) <= words_in(now.data or b"")
+        self.saves = self.destroyed or thinned or bool(self.author and self.live and not self.own)
+
+
+def examine(turn: Turn, keys: Sequence[str]) -> list[Finding]:
+    """Files that a running call accounts for are left until it ends."""
+    if not keys:
+        return []
+    reserved = {item.key for flight in turn.ledger.find(Flight, "due > 0") for item in pending_of(flight) if item.how != READ}
+    findings = []
+    for key, rows in turn.ledger.by_key(Work, keys, "+open = 1").items():
+        if key not in reserved and turn.budget.seconds() > 0.8:
+            finding = Finding(turn, rows)
+            if not finding.flight or finding.flight.loose or finding.flight.due <= turn.now:
+                findings.append(finding)
+    return findings
+
+
+def review(turn: Turn, keys: Sequence[str]) -> bool:
+    findings = examine(turn, keys)
+    record_findings(turn, findings)
+    return bool(findings)
+
+
+def record_findings(turn: Turn, findings: Sequence[Finding]) -> None:
+    if not findings:
+        return
+    ledger, loss = turn.ledger, Loss(turn.home)
+    lost = [finding.work for finding in findings if finding.saves]
+    loss.save("changed by no call that named it", ((w.path, w.mode, kept_version(turn.home, w)) for w in lost), turn.budget)
+    saved = loss.paths()
+    notes: dict[tuple[int, str, int], set[str]] = {}
+    current = set()
+    with ledger:
+        for finding in findings:
+            work = finding.work
+            same = ledger.find(Work, "key = ? AND actor = ? AND stamp = ? AND open", work.key, work.actor, work.stamp)
+            out_of_time = finding.saves and work.copy and work.path not in saved and turn.budget.seconds() < 0.2
+            if same and not out_of_time:
+                current.add(work.path)
+                record_finding(turn, finding)
+                for reader in readers_of(finding):
+                    notes.setdefault(reader, set()).add(work.path)
+        tell_of_loss(turn, notes, loss.id, saved)
+        ledger.tick(loss.size())
+    if saved:
+        loss.trim(saved - current, bool(notes))
+
+
+def record_finding(turn: Turn, finding: Finding) -> None:
+    ledger, work, now, author = turn.ledger, finding.work, finding.now, finding.author
+    for row in finding.rows:
+        if finding.committed or finding.destroyed:
+            close_work(turn, row, now.stamp)
+        else:
+            ledger.update(row, stamp=now.stamp, kept=int(row.kept or finding.saves))
+    if author:
+        view = ledger.one(View, work.key, author.id) or View(key=work.key, actor=author.id, path=work.path)
+        vars(view).update(wrote=ledger.tick(), at=turn.now, stamp=now.stamp, digest=now.digest)
+        ledger.put(view)
+    if finding.own and not finding.destroyed:
+        ledger.afterwards += [f"{turn.home}/versions/{work.copy}"] if work.copy else []
+        ledger.update(work, copy=keep_version(turn.home, now), digest=now.digest, size=now.size, added="", kept=0)
+
+
+def readers_of(finding: Finding) -> Iterator[tuple[int, str, int]]:
+    """Who is told, with which note, about whom."""
+    author = finding.author
+    if finding.work.digest == ABSENT:
+        return
+    for owner in finding.live:
+        if not author and finding.destroyed:
+            yield owner, "gone", owner
+        elif author and owner not in (author.id, author.parent) and (finding.destroyed or not finding.own):
+            yield owner, "overwritten", author.id
+            yield author.id, "blamed", owner
+    if author and finding.destroyed and finding.work.checkout and not finding.live:
+        yield author.id, LEFT, author.id
+
+
+# ======================================================================================================================
+# Checking: from a plan to a verdict, with the reservation in the same transaction
+# ======================================================================================================================
+
+SMALL_FOLDER = 200  # a folder with no more files than this is saved whole before it is removed
+
+
+def spread(turn: Turn, sweep: Effect) -> Iterator[Effect]:
+    """The files of a sweep that matter: those that the ledger knows, some of each claimed folder, and all that a
+    small folder loses."""
+    assert sweep.covers
+    paths = list(turn.ledger.paths_beneath(sweep.key).values())
+    folders = [path for path in paths if os.path.isdir(path) and not os.path.islink(path)]
+    if turn.ledger.by_key(Claim, keys_around(sweep.key), "until > ?", turn.now):
+        folders.append(sweep.path)
+    for folder in folders:
+        inside = (f"{folder}/{name}" for name in files_beneath(folder, turn.budget, ()))
+        paths += first((path for path in inside if sweep.covers(path[len(sweep.path) + 1 :])), MAX_NAMED)
+    if sweep.how in DESTROYS and os.path.basename(sweep.path) not in CACHES:
+        names = first(files_beneath(sweep.path, turn.budget), SMALL_FOLDER + 1)
+        paths += [f"{sweep.path}/{name}" for name in names] if len(names) <= SMALL_FOLDER else []
+    for path in dict.fromkeys(paths):
+        turn.budget.spend(5)
+        if path not in folders and sweep.covers(path[len(sweep.path) + 1 :]) and os.path.lexists(path):
+            effect = Effect(sweep.how, path, key_of(path))
+            effect.row, effect.claims, effect.swept = sweep.row, False, True
+            if not matches_any(path, turn.settings.ignore):
+                yield effect
+
+
+def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
+    ledger = turn.ledger
+
+    def is_shared(checkout: Checkout) -> bool:
+        deeds = ledger.find(Deed, "key = ? AND actor != ?", "checkout:" + key_of(checkout.root), turn.me.id)
+        return any(is_live(turn, turn.actor(deed.actor)) for deed in deeds)
+
+    play_git(plan, is_shared)
+    for sweep in plan.sweeps:
+        for effect in spread(turn, sweep):
+            add_effect(plan, effect)
+    for whole in [effect for effect in plan.effects.values() if effect.key.startswith("service:")]:
+        parts = ledger.beneath(Claim, whole.key) if whole.how != START else []
+        for key in {row.key for row in parts} | {row.key for row in ledger.beneath(Deed, whole.key)}:
+            part = plan.effects.setdefault((key, HELD), Effect(whole.how, key, key))
+            part.position = whole.position
+    effects = list(plan.effects.values())
+    if len(effects) > SMALL_FOLDER:  # of the many files that git may change, only those that somebody knows matter
+        keys = [effect.key for effect in effects]
+        known = {*ledger.by_key(View, keys), *ledger.by_key(Work, keys)}
+        claimed = {claim.key for claim in ledger.find(Claim, "manual AND until > ?", turn.now)}
+        effects.sort(key=lambda effect: effect.key not in known and claimed.isdisjoint(keys_around(effect.key)))
+        effects = [e for at, e in enumerate(effects) if at < SMALL_FOLDER or e.key in known or not e.swept]
+    return effects
+
+
+def writes_file(effect: Effect) -> bool:
+    return effect.how in FILE_HOWS
+
+
+def gather(turn: Turn, effects: Sequence[Effect]) -> Facts:
+    """Everything that takes a look at the disk or at a process, before the transaction."""
+    ledger, facts = turn.ledger, Facts(turn.me, turn.now)
+    files = {effect.key: effect.path for effect in effects if is_file_key(effect.key)}
+    work = ledger.by_key(Work, files, "+open = 1")
+    if review(turn, changed_keys((w.key, w.path, w.stamp, 0) for rows in work.values() for w in rows)):
+        work = ledger.by_key(Work, files, "+open = 1")
+    facts.work = {key: [row for row in rows if not turn.is_committed(row)] for key, rows in work.items()}
+    facts.views = ledger.by_key(View, files)
+    objects = [key for e in effects if e.key not in files for key in (*keys_around(e.key), *e.others)]
+    facts.deeds = ledger.by_key(Deed, objects)
+    facts.claims = ledger.by_key(Claim, (key for effect in effects for key in keys_around(effect.key)))
+    for effect in filter(writes_file, effects):
+        now = turn.version(effect.path)
+        facts.before[effect.key] = Pending(key=effect.key, path=effect.path, stamp=now.stamp, digest=now.digest)
+    numbers = {vars(row)["actor"] for kind in (facts.work, facts.deeds, facts.claims) for rows in kind.values() for row in rows}
+    if any(effect.row == WORKTREE for effect in effects):
+        roots = tuple(effect.path for effect in effects if effect.row == WORKTREE)
+        numbers |= {actor.id for actor in ledger.find(Actor, "fate = ''") if actor.checkout.startswith(roots)}
+    facts.live = {number for number in numbers if is_live(turn, turn.actor(number))}
+    for views in facts.views.values():
+        for view in sorted(views, key=lambda view: -view.wrote)[:3]:
+            turn.actor(view.actor)
+    facts.actors = turn.actors
+    return facts
+
+
+def refresh(turn: Turn, facts: Facts, effects: Sequence[Effect]) -> None:
+    """What a race can change, read again inside the transaction. A holder that has only just appeared is alive."""
+    keys = [key for effect in effects for key in keys_around(effect.key)]
+    facts.claims = turn.ledger.by_key(Claim, keys)
+    facts.told = turn.ledger.by_key(Told, keys, "actor = ?", turn.me.id)
+    holders = {claim.actor for claims in facts.claims.values() for claim in claims}
+    facts.live |= {number for number in holders if turn.live.get(number, not turn.actor(number).fate)}
+
+
+def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> list[Pending]:
+    pending: dict[str, Pending] = {}
+    for effect in sorted((e for e in effects if e.how != TOUCH), key=lambda e: e.how in DESTROYS):
+        item = pending.setdefault(effect.key, facts.before.get(effect.key) or Pending(key=effect.key, path=effect.path))
+        item.how, item.mark = effect.how, item.mark or int(effect.claims)
+        if writes_file(effect):
+            item.saved = reason_to_save(effect, facts, own_output(turn, effect.path)) or item.saved
+        else:
+            item.last = effect.position == plan.programs
+        if "new_string" in call.input:
+            new, old = (words_in(text_in(call.input, n)[:9999].encode(errors="replace")) for n in ("new_string", "old_string"))
+            item.added = b" ".join(word[:99] for word in sorted(new - old, key=len)[-8:]).decode()
+    return [*pending.values(), *reads_of(turn, plan)]
+
+
+def own_output(turn: Turn, path: str) -> Callable[[], bool]:
+    def is_own() -> bool:
+        author = author_of(turn, Version(path, 0).changed, "", [turn.me.id])
+        return author is not None and turn.actor(author.actor).session == turn.me.session
+
+    return is_own
+
+
+def reads_of(turn: Turn, plan: Plan) -> Iterator[Pending]:
+    for key, path in plan.reads.items():
+        now = turn.version(path, MB)
+        yield Pending(how=READ, key=key, path=path, stamp=now.stamp, digest=now.digest)
+
+
+def remember(turn: Turn, conflicts: Iterable[Conflict], fingerprint: str) -> None:
+    """With a fingerprint it is a denial, which the model has yet to see."""
+    for (reason, key, mark), conflict in {(c.reason, c.key, c.mark): c for c in conflicts}.items():
+        told = turn.ledger.one(Told, turn.me.id, key, reason, mark) if fingerprint else None
+        told = told or Told(actor=turn.me.id, key=key, reason=reason, mark=mark, path=conflict.path)
+        told.calls = f"{told.calls[-2000:]} {fingerprint}"
+        told.unseen, told.waiting = int(bool(fingerprint)), int(bool(fingerprint) and reason == HELD)
+        turn.ledger.put(told)
+
+
+def reserve(turn: Turn, flight: Flight, pending: Sequence[Pending], facts: Facts) -> None:
+    ledger, me = turn.ledger, turn.me
+    tick = ledger.tick() if pending else 0
+    until = turn.now + (turn.settings.ttl if flight.background else min(RESERVATION, turn.settings.ttl))
+    for item in pending:
+        claims = facts.claims.get(item.key, [])
+        own = next((claim for claim in claims if claim.actor == me.id and claim.until > turn.now), None)
+        if item.how == READ:
+            item.mark = tick
+        elif item.mark:
+            item.mark = own.mark if own else tick
+            take_over(turn, me, claims)
+            if not own:
+                ledger.put(Claim(key=item.key, actor=me.id, path=item.path, mark=tick, since=turn.now, at=turn.now, until=until))
+    set_pending(flight, pending)
+    ledger.put(flight)
+
+
+def own_files(turn: Turn, conflicts: Sequence[Conflict]) -> list[str]:
+    """The caller's uncommitted files in the checkout where it would commit a peer's. Git would refuse an ignored one."""
+    taken = [conflict.effect.path for conflict in conflicts if conflict.reason == TAKE]
+    checkout = turn.checkout(os.path.dirname(taken[0])) if taken else None
+    if not checkout:
+        return []
+    rows = turn.ledger.find(Work, "actor = ? AND open = 1 AND +checkout = ?", turn.me.id, checkout.root)
+    repo = Repo(checkout, Plan(turn.settings, turn.budget))
+    changed = repo.dirty() | repo.untracked() if rows else set()
+    return [work.path for work in rows if work.path not in taken and checkout.name_of(work.path) in changed]
+
+
+def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
+    ledger, me = turn.ledger, turn.me
+    effects = effects_of(turn, plan)
+    opaque = plan.opaque or bool(plan.git or plan.sweeps)
+    if not (effects or plan.reads or opaque or plan.asks):
+        return Verdict()
+    facts = gather(turn, effects)
+    facts.sees_reads = not is_blind(call, me)
+    pending = pending_for(turn, call, plan, effects, facts)
+    own = own_files(turn, decide(effects, facts, "")[0]) if any(effect.row == TAKE for effect in effects) else []
+    loose = plan.background or not facts.sees_reads
+    flight = Flight(
+        actor=me.id, id=call.id or call.fingerprint(), at=turn.now, due=turn.now + (0 if loose else RESERVATION),
+        began=turn.disk_time, ended=RUNNING, background=plan.background, loose=loose, opaque=opaque, asks=plan.asks,
+        checkout=plan.makes[0][1] if plan.makes else me.checkout, makes=json.dumps(plan.makes),
+        why=text_in(call.input, "description")[:300] if any(item.how == STOP for item in pending) else "",
+        loss=Loss(turn.home).id if any(item.saved for item in pending) else "",
+    )  # fmt: skip
+    with ledger:
+        twin = ledger.one(Flight, me.id, call.id) if call.id else None
+        if twin and (twin.denial or twin.due):
+            return Verdict(twin.denial)  # the same call came through another door
+        refresh(turn, facts, effects)
+        verdict, conflicts = judge(turn, call, effects, facts, own)
+        if verdict.denial:
+            ledger.put(Flight(actor=me.id, id=flight.id, at=turn.now, denial=verdict.denial))
+        else:
+            reserve(turn, flight, pending, facts)
+        ledger.afterwards += [quiet_marker(turn, me)] if call.door == "command" else []
+    if effects:
+        kind = "deny" if verdict.denial else "override" if conflicts else "pass"
+        reasons = "".join(f"{reason} " for reason in sorted({conflict.reason for conflict in conflicts}))
+        paths = [conflict.effect.path for conflict in conflicts] or [effect.path for effect in effects]
+        turn.log(kind, me, f"{call.tool} {reasons}{listed(paths, '', 3)}")
+    if flight.loss and not verdict.denial:
+        save_first(turn, flight, pending)
+    return verdict
+
+
+def is_blind(call: Call, me: Actor) -> bool:
+    """Only the standby door is known to hear from this actor."""
+    return call.door == "standby" and not me.batches
+
+
+def judge(turn: Turn, call: Call, effects: Sequence[Effect], facts: Facts, own: list[str]) -> tuple[Verdict, list[Conflict]]:
+    """The verdict, and the conflicts that it denies or lets through."""
+    me = turn.me
+    fingerprint = call.fingerprint() if facts.told else ""
+    fresh, heard = decide(effects, facts, fingerprint)
+    if fresh and paused_for(turn.ledger.state(), turn.now):
+        return Verdict(), fresh + heard
+    if fresh and turn.settings.mode == "deny":
+        remember(turn, fresh, call.fingerprint())
+        at_risk = [c.effect.path for c in fresh if writes_file(c.effect) and Version(c.effect.path, 0).size > MAX_COPY]
+        return Verdict(denial_text(objections(fresh, me, turn.now, own), at_risk, me.cwd)), fresh
+    remember(turn, fresh + heard, "")
+    if fresh:
+        queue_note(turn, me, " ".join(["Warn mode let this call through.", *objections(fresh, me, turn.now, own)]))
+    edits = [effect for effect in effects if effect.how == EDIT and effect.row == HELD and effect.claims]
+    behind = [conflict for effect in edits for conflict in stale(effect, facts)]
+    if behind:
+        queue_note(turn, me, worded("stale", me, [conflict.path for conflict in behind], behind[0].other))
+    return Verdict(), fresh + heard
+
+
+def paused_for(state: State, now: float) -> float:
+    return max(0.0, state.paused + state.pause - now)
+
+
+def save_first(turn: Turn, flight: Flight, pending: Sequence[Pending]) -> None:
+    order = (PEERS, LEFT, OUTSIDE, QUIET)
+    items = sorted((item for item in pending if item.saved), key=lambda item: order.index(item.saved))
+    loss = Loss(turn.home, flight.loss)
+    versions = (Version(item.path) for item in items)
+    loss.save(f"changed by {who(turn.me)}", ((now.path, now.mode, now.data) for now in versions), turn.budget)
+    with turn.ledger:
+        turn.ledger.tick(loss.size())
+
+
+# ======================================================================================================================
+# Upkeep: once an hour, keeps the state folder within its limits
+# ======================================================================================================================
+
+
+def upkeep(turn: Turn) -> None:
+    ledger, now = turn.ledger, turn.now
+    state = ledger.state()
+    if -MINUTE < now - state.swept < HOUR and state.grown < 100 * MB:
+        return
+    horizon = min(state.swept, now) - KEEP  # by the sweep before, so that one jump of the clock expires nothing
+    with ledger:
+        if ledger.state().swept != state.swept:
+            return
+        ledger.update(state, swept=now, grown=0, paused=min(state.paused, now))
+        rewind(turn)
+        forget(turn, horizon)
+    for actor in ledger.find(Actor, "fate = ''"):
+        if not is_live(turn, actor) and not actor.fate and (actor.agent or actor.at < horizon):
+            with ledger:
+                end_actor(turn, actor, "ended")
+    close_committed(turn, ledger.find(Work, "open = 1 AND checkout > '' ORDER BY tick DESC LIMIT ?", MAX_FILES))
+    prune_versions(turn, horizon)
+    prune_losses(turn.home, horizon)
+    for name in older_than(turn.home + "/damaged", horizon):
+        remove_folder(f"{turn.home}/damaged/{name}")
+    for name in older_than(turn.home + "/quiet", horizon):
+        remove_file(f"{turn.home}/quiet/{name}")
+
+
+def rewind(turn: Turn) -> None:
+    """After the clock has gone back, what lies in the future is brought to the present."""
+    turn.ledger.change(Claim, "until = until - at + ?1, since = min(since, ?1), at = ?1", "at > ?1", turn.now)
+    turn.ledger.change(Flight, "due = min(due, ?1), at = ?1", "at > ?1", turn.now)
+    for kind in (Actor, View, Work, Note, Deed):
+        turn.ledger.change(kind, "at = ?1", "at > ?1", turn.now)
+
+
+def forget(turn: Turn, horizon: float) -> None:
+    ledger = turn.ledger
+    ledger.drop(Actor, "fate != '' AND at < ?", horizon)
+    for kind in (Claim, View, Work, Flight, Told, Note, Deed):
+        ledger.drop(kind, "actor NOT IN (SELECT id FROM actors)")
+    ledger.drop(Claim, "until < ?", horizon + KEEP - DAY)
+    ledger.drop(Flight, "at < ? AND due = 0", horizon + KEEP - DAY)
+    ledger.drop(Work, "at < ? AND (open = 0 OR checkout = '' OR at < ?)", horizon, horizon - 3 * KEEP)
+    ledger.drop(View, "at < ?", horizon)
+    ledger.drop(Note, "at < ?", horizon)
+    ledger.drop(Deed, "at < ?", horizon)
+    ledger.drop(Told, "reason = ? AND NOT waiting AND mark NOT IN (SELECT mark FROM claims)", HELD)
+
+
+def prune_versions(turn: Turn, horizon: float) -> None:
+    ledger, room, kept = turn.ledger, MAX_VERSIONS, set()
+    with ledger:
+        for key, actor, copy, size in ledger.run("SELECT key, actor, copy, size FROM work WHERE copy > '' ORDER BY tick DESC"):
+            room -= size
+            kept.add(copy)
+            if room < 0:
+                ledger.change(Work, "copy = ''", "key = ? AND actor = ?", loaded(key), actor)
+                ledger.afterwards.append(f"{turn.home}/versions/{copy}")
+    for name in set(names_in(turn.home + "/versions")) - kept:
+        status = status_of(f"{turn.home}/versions/{name}")
+        if status and status.st_mtime < horizon + KEEP - MINUTE and turn.budget.seconds() > 0.2:
+            remove_file(f"{turn.home}/versions/{name}")  # not one that a call is recording at this moment
+
+
+# ======================================================================================================================
+# Events: what is done for each one
+# ======================================================================================================================
+
+
+def on_begin(turn: Turn, call: Call) -> Verdict:
+    """The briefing."""
+    ledger, me = turn.ledger, turn.me
+    if call.cleared and me.pid:
+        with ledger:
+            for earlier in ledger.find(Actor, "fate = '' AND pid = ? AND session != ?", me.pid, me.session):
+                end_actor(turn, earlier, "ended")
+    peers = [actor for actor in present_actors(turn) if actor.session != me.session or actor.pid != me.pid]
+    project = me.checkout or me.cwd
+    claims = ledger.beneath(Claim, key_of(project), "until > ?", turn.now) if project else []
+    named = ledger.find(Claim, "until > ? AND manual", turn.now)
+    claims += [c for c in named if c.path == project or (not is_file_key(c.key) and same_project(turn, turn.actor(c.actor)))]
+    lines = []
+    for peer in sorted(peers, key=lambda peer: -peer.at):
+        mine = [claim for claim in claims if claim.actor == peer.id]
+        if mine:
+            files, why = listed((claim.path for claim in mine), me.cwd, 5), max(claim.why for claim in mine)
+            lines.append(sentence(NOTES["holds"], peer, why, files=files))
+    lines[5:] = [sentence(NOTES["more"], count=len(lines) - 5)] if len(lines) > 5 else []
+    for deed in stopped_services(turn)[:5]:
+        other = turn.actor(deed.actor)
+        lines += [worded("service", me, [deed.key], other, why=deed.why, ago=ago(deed.at, turn.now))] * (other.id != me.id)
+    with ledger:
+        if ledger.one(Told, me.id, "", BEGIN, me.pid):
+            return Verdict()
+        ledger.put(Told(actor=me.id, reason=BEGIN, mark=me.pid))
+        for dead in ledger.find(Actor, "fate = 'crashed' AND agent = '' AND ? IN (cwd, origin) AND at > ?", me.cwd, turn.now - DAY)[-3:]:
+            paths = [claim.path for claim in ledger.find(Claim, "actor = ?", dead.id)]
+            lines += [worded("crashed", me, paths, Actor(**{**vars(dead), "fate": ""}))] if paths else []
+            inherit_messages(turn, me, dead.id)
+    return Verdict(notes=lines)
+
+
+def same_project(turn: Turn, other: Actor) -> bool:
+    mine, theirs = turn.checkout(turn.me.checkout), turn.checkout(other.checkout)
+    return mine.common == theirs.common if mine and theirs else other.cwd == turn.me.cwd
+
+
+def stopped_services(turn: Turn) -> list[Deed]:
+    return turn.ledger.find(Deed, "key > 'service:' AND key < 'service;' AND at > ? ORDER BY at DESC", turn.now - DAY)
+
+
+def plan_for(turn: Turn, call: Call) -> Plan:
+    plan = Plan(turn.settings, Budget(turn.budget.seconds() * 0.7))
+    try:
+        read_call(call, plan)
+    except (Unchecked, RecursionError) as error:
+        log_fault(turn.settings, error if isinstance(error, Unchecked) else Unchecked("nested too deeply"))
+        plan = Plan(turn.settings, turn.budget)
+        plan.opaque = True
+    plan.budget = turn.budget
+    return plan
+
+
+def on_before(turn: Turn, call: Call) -> Verdict:
+    if is_blind(call, turn.me):
+        settle_own(turn)
+    return Verdict() if TOOLS.get(call.tool) == READ else check(turn, call, plan_for(turn, call))
+
+
+def on_after(turn: Turn, call: Call) -> Verdict:
+    if TOOLS.get(call.tool) == READ:
+        reads = [] if call.failed else list(reads_of(turn, plan_for(turn, call)))
+        with turn.ledger:
+            for read in reads:
+                record_read(turn, turn.me, read)
+        return Verdict()
+    flight = turn.ledger.one(Flight, turn.me.id, call.id or call.fingerprint())
+    if flight and flight.due:
+        settle(turn, flight, final=not flight.background, reported=True, failed=call.failed)
+        if flight.opaque:
+            look_around(turn, flight.checkout)
+    return Verdict()
+
+
+def on_batch(turn: Turn, _call: Call) -> Verdict:
+    """And at a prompt. The model is about to read everything that its calls were answered."""
+    settle_own(turn)
+    if turn.ledger.find(Told, "actor = ? AND unseen = 1 LIMIT 1", turn.me.id):
+        with turn.ledger:
+            turn.ledger.change(Told, "unseen = 0, calls = ''", "actor = ? AND unseen = 1", turn.me.id)
+    return Verdict()
+
+
+def on_end(turn: Turn, call: Call) -> Verdict:
+    if call.event == END or call.agent:
+        settle_own(turn)
+        with turn.ledger:
+            end_actor(turn, turn.me, "ended")
+    return Verdict()
+
+
+EVENTS = {
+    BEGIN: on_begin, PROMPT: on_batch, BEFORE: on_before, AFTER: on_after, BATCH: on_batch, AGENT_END: on_end, END: on_end,
+}  # fmt: skip
+
+
+def notice_endings(turn: Turn) -> None:
+    """Of the caller's claims made by hand, and of the claims that it was denied for."""
+    ledger, me = turn.ledger, turn.me
+    lapsed = ledger.find(Claim, "actor = ? AND manual = 1 AND until <= ?", me.id, turn.now)
+    waiting = ledger.find(Told, "actor = ? AND waiting = 1 LIMIT 50", me.id)
+    claims = ledger.by_key(Claim, (key for told in waiting for key in keys_around(told.key)), "until > ?", turn.now)
+    holders = {key: {claim.actor for claim in rows} - {me.id, me.parent} for key, rows in claims.items()}
+    taken = {key for key, numbers in holders.items() if any(is_live(turn, turn.actor(number)) for number in numbers)}
+    free = [told for told in waiting if taken.isdisjoint(keys_around(told.key))]
+    if not lapsed and not free:
+        return
+    with ledger:
+        lapsed = [claim for claim in lapsed if ledger.one(Claim, claim.key, me.id)]
+        free = [told for told in free if ledger.one(Told, me.id, told.key, told.reason, told.mark)]
+        for row in (*lapsed, *free):
+            ledger.remove(row)
+        mine = {key for key, rows in claims.items() if any(claim.actor == me.id for claim in rows)}
+        for kind, paths in ("lapsed", [c.path for c in lapsed]), ("free", [t.path for t in free if t.key not in mine]):
+            if paths:
+                queue_note(turn, me, worded(kind, me, paths))
+
+
+def take_notes(turn: Turn) -> list[str]:
+    """Ten at a time: Claude Code cuts a longer context short."""
+    where = "actor = ? ORDER BY tick LIMIT 10"
+    if not turn.ledger.find(Note, where, turn.me.id):
+        return []
+    texts: list[str] = []
+    with turn.ledger:
+        for note in turn.ledger.find(Note, where, turn.me.id):
+            if texts and sum(map(len, texts)) + len(note.text) > 6000:
+                break
+            turn.ledger.remove(note)
+            texts.append(delivered(note))
+    return texts
+
+
+def mark_quiet(turn: Turn) -> None:
+    """Marked before the look, so that a process with news, which unmarks after its commit, cannot be missed."""
+    marker = quiet_marker(turn, turn.me)
+    touch(marker)
+    busy = (
+        "fate = '' AND pid = ? AND (batches = 0 OR EXISTS (SELECT 1 FROM notes WHERE actor = actors.id) "
+        "OR EXISTS (SELECT 1 FROM told WHERE actor = actors.id AND unseen = 1) "
+        "OR EXISTS (SELECT 1 FROM flights WHERE due > 0 AND +actor = actors.id AND NOT background)) LIMIT 1"
+    )
+    if turn.ledger.find(Actor, busy, turn.me.pid):
+        remove_file(marker)
+
+
+def handle(turn: Turn, call: Call) -> Verdict:
+    turn.disk_time = touch(f"{turn.home}/ran/{call.host} {call.door} {call.event}")
+    turn.me = arrive(turn, call, call.agent)
+    turn.actors[turn.me.id] = turn.me
+    if turn.me.fate:
+        return Verdict()
+    follow(turn, call)
+    if call.event != AFTER:
+        settle_overdue(turn)
+    verdict = EVENTS[call.event](turn, call)
+    if verdict.denial or turn.me.fate:
+        return verdict  # notes wait: a host may drop them beside a denial
+    try:
+        if call.event != BEFORE or is_blind(call, turn.me):
+            upkeep(turn)
+            watch(turn)
+            notice_endings(turn)
+        verdict.notes += take_notes(turn) if call.hears else []
+        if call.door == "command" and call.host == "claude" and call.event != BEFORE:
+            mark_quiet(turn)
+    except (Unchecked, OSError) as error:  # notes that were taken are not to be lost with it
+        log_fault(turn.settings, error)
+    return verdict
+
+
+def with_ledger(settings: Settings, ledger: Ledger, budget: Budget, work: Callable[[Turn], T]) -> T:
+    """A damaged ledger is set aside, and the work is done once more on a new one."""
+    try:
+        ledger.open(budget)
+        return work(Turn(settings, ledger, budget))
+    except Exception as error:
+        if not ledger.is_damaged(error):
+            ledger.close()
+            raise
+        log(settings, "fault", f"the ledger was damaged ({type(error).__name__}) and has been set aside")
+    ledger.set_aside()
+    ledger.open(budget)
+    return work(Turn(settings, ledger, budget))
 
 
