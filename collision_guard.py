@@ -109,7 +109,9 @@ class Settings:
         home = self.read("HOME", "", lambda value: os.path.isabs(os.path.expanduser(value)), "an absolute path")
         self.home = os.path.realpath(os.path.expanduser(home) or default_home()).replace(os.sep, "/")
         self.ttl = MINUTE * float(self.read("TTL_MINUTES", "45", is_minutes, "a number above 0"))
-        self.mode = self.read("MODE", "deny", lambda v: v.lower() in ("deny", "warn", "off"), "deny, warn or off").lower()
+        self.mode = self.read(
+            "MODE", "deny", lambda v: v.lower() in ("deny", "warn", "off"), "deny, warn or off"
+        ).lower()
         globs = os.environ.get("COLLISION_GUARD_IGNORE", "").split(",")
         self.ignore = [os.path.expanduser(glob.strip()) for glob in globs if glob.strip()]
 
@@ -1123,7 +1125,9 @@ def expand_braces(text: str, budget: Budget) -> list[str]:
             done.append(text)
             continue
         width = len(found[2]) if (found[2] or "").startswith("0") else 0
-        choices = found[1].split(",") if found[1] else [f"{n:0{width}}" for n in range(int(found[2]), int(found[3]) + 1)]
+        choices = (
+            found[1].split(",") if found[1] else [f"{n:0{width}}" for n in range(int(found[2]), int(found[3]) + 1)]
+        )
         waiting += [text[: found.start()] + choice + text[found.end() :] for choice in reversed(choices or [UNKNOWN])]
     return list(dict.fromkeys(done))
 
@@ -1702,7 +1706,10 @@ class PythonReader:
         return {key: item for key, item in pairs if isinstance(key, str)}
 
     def visit_joinedstr(self, node: Any) -> Any:
-        pieces = [self.value(getattr(piece, "value", None) if hasattr(piece, "conversion") else piece) for piece in node.values]
+        pieces = [
+            self.value(getattr(piece, "value", None) if hasattr(piece, "conversion") else piece)
+            for piece in node.values
+        ]
         return "".join(piece if isinstance(piece, str) else UNKNOWN for piece in pieces)
 
     def visit_binop(self, node: Any) -> Any:
@@ -1976,7 +1983,9 @@ def viewer(valued: str = "") -> Program:
     return lambda sh, run: shown(sh, Args(run.words, valued).operands, run.stdin, whole=run.name == "cat")
 
 
-def file_tool(how: str, valued: str = "", needs: str = "", unless: str = "", skip: int = 0, output: str = "") -> Program:
+def file_tool(
+    how: str, valued: str = "", needs: str = "", unless: str = "", skip: int = 0, output: str = ""
+) -> Program:
     """Changes its operands after the first `skip`, or else the value of its `output` option."""
 
     def change(sh: Shell, run: Run) -> None:
@@ -2199,7 +2208,9 @@ def tar(sh: Shell, run: Run) -> None:
         sh.does(REPLACE if args.has("-c --create") else EDIT, archive)
     elif args.has("-x --extract") and not args.has("-O --to-stdout -k --keep-old-files --skip-old-files"):
         count = args.value("--strip-components")
-        extract(sh, archive, args.operands, args.values("--exclude"), lambda n: os.path.join(folder, stripped(n, count)))
+        extract(
+            sh, archive, args.operands, args.values("--exclude"), lambda n: os.path.join(folder, stripped(n, count))
+        )
 
 
 def unzip(sh: Shell, run: Run) -> None:
@@ -2378,7 +2389,9 @@ def grep(sh: Shell, run: Run) -> Output | None:
         names = [root for root in roots if not sh.is_folder(root)]
         for root in filter(sh.is_folder, roots if deep else ()):
             names += [f"{root.rstrip('/')}/{name}" for name in files_beneath(sh.path(root), sh.budget)]
-        names = [name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)]
+        names = [
+            name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)
+        ]
         texts = ((name, sh.read(sh.path(name)).lower()) for name in names)
         return "".join(name + "\n" for name, text in texts if any(needle in text for needle in needles))
 
@@ -2735,7 +2748,9 @@ def powershell_statement(sh: Shell, tokens: list[str], read: set[str]) -> list[s
     """Returns the files that it reads. `read` gathers them, since saving one of those is an edit."""
     if tokens[1:2] == ["="] and tokens[0].startswith("$"):
         plain = len(tokens) == 3 and tokens[2][0] in "'\"$"
-        sh.variables[tokens[0][1:].lower().removeprefix("env:")] = [powershell_word(sh, tokens[2]) if plain else UNKNOWN]
+        sh.variables[tokens[0][1:].lower().removeprefix("env:")] = [
+            powershell_word(sh, tokens[2]) if plain else UNKNOWN
+        ]
         tokens = tokens[2:]
     words: list[str] = []
     targets = []
@@ -3067,7 +3082,11 @@ def git_restore(repo: Repo, args: Args) -> None:
 def git_checkout(repo: Repo, args: Args) -> None:
     revision, paths = revision_and_paths(repo, args)
     creates = args.has("-b -B --orphan -t --track")
-    if creates or not paths or (not revision and args.dashes is None and len(paths) == 1 and remote_twin(repo, paths[0])):
+    if (
+        creates
+        or not paths
+        or (not revision and args.dashes is None and len(paths) == 1 and remote_twin(repo, paths[0]))
+    ):
         git_switch(repo, args)
     else:
         restore_paths(repo, revision, paths)
@@ -3157,7 +3176,9 @@ def git_apply(repo: Repo, args: Args) -> None:
         return
     text, wanted, unwanted = repo.cache["patches"], args.values("--include"), args.values("--exclude")
     prefix = "" if "diff --git " in text else repo.checkout.name_of(repo.cwd)
-    names = [os.path.join(prefix, args.value("--directory"), stripped(n, args.value("-p", "1"))) for n in patched_names(text)]
+    names = [
+        os.path.join(prefix, args.value("--directory"), stripped(n, args.value("-p", "1"))) for n in patched_names(text)
+    ]
     names = [name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)]
     repo.stake(REWRITE, EDIT, repo.select(names, ["."]), claims=True)
 
@@ -3304,7 +3325,10 @@ def read_call(call: Call, plan: Plan) -> None:
     elif kind:
         cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir") or ".", call.cwd)
         read_command(new_shell(plan, cwd.removesuffix("/.") or cwd), kind, text_in(given, "command"))
-        plan.background |= call.tool == "Monitor" or True in (given.get("run_in_background"), given.get("is_background"))
+        plan.background |= call.tool == "Monitor" or True in (
+            given.get("run_in_background"),
+            given.get("is_background"),
+        )
     elif call.tool.startswith("mcp__"):
         server, _, tool = call.tool[5:].partition("__")
         read_mcp_call(new_shell(plan, call.cwd), server, tool, given)
@@ -4087,7 +4111,13 @@ class Loss:
         return True
 
     def store(self) -> None:
-        manifest = {"format": FORMAT, "at": self.at, "cause": self.cause, "announced": self.announced, "files": self.files}
+        manifest = {
+            "format": FORMAT,
+            "at": self.at,
+            "cause": self.cause,
+            "announced": self.announced,
+            "files": self.files,
+        }
         replace_file(self.folder + "/manifest.json", json.dumps(manifest, indent=1).encode())
 
     def save(self, cause: str, versions: Iterable[tuple[str, int, bytes | None]], budget: Budget) -> None:
@@ -4280,14 +4310,18 @@ def shell_word(text: str) -> str:
 
 def guard_command() -> str:
     """How the caller can run this guard. Claude Code puts a plugin's bin/ on the PATH of its Bash tool."""
-    in_plugin = is_beneath(__file__, os.environ.get("CLAUDE_PLUGIN_ROOT") or UNKNOWN) and "PLUGIN_ROOT" not in os.environ
+    in_plugin = (
+        is_beneath(__file__, os.environ.get("CLAUDE_PLUGIN_ROOT") or UNKNOWN) and "PLUGIN_ROOT" not in os.environ
+    )
     if in_plugin or os.path.basename(sys.argv[0]) in ("collision-guard", "collision-guard.exe"):
         return "collision-guard"
     return f"{'python' if WINDOWS else 'python3'} {shell_word(os.path.abspath(__file__).replace(os.sep, '/'))}"
 
 
 def sentence(template: str, other: Actor | None = None, why: str = "", **fields: Any) -> str:
-    text = template.format(other=other and who(other), why=why and f", saying {quoted(why)}", guard=guard_command(), **fields)
+    text = template.format(
+        other=other and who(other), why=why and f", saying {quoted(why)}", guard=guard_command(), **fields
+    )
     return text[:1].upper() + text[1:]
 
 
@@ -4313,7 +4347,9 @@ def own_commit(paths: Sequence[str], cwd: str) -> str:
 
 def stash_problem(conflict: Conflict, me: Actor) -> str:
     whose = "is not yours" if conflict.other is me else f"was made by {who(conflict.other)}"
-    return f"The entry {conflict.effect.path} {whose}. " + (f"Yours: {conflict.why}." if conflict.why else "You have none.")
+    return f"The entry {conflict.effect.path} {whose}. " + (
+        f"Yours: {conflict.why}." if conflict.why else "You have none."
+    )
 
 
 def objections(conflicts: Sequence[Conflict], me: Actor, now: float, own: Sequence[str]) -> list[str]:
@@ -4687,7 +4723,9 @@ def find_changes(turn: Turn, actor: Actor, pending: Iterable[Pending]) -> list[C
             now = turn.version(item.path)
             # A version that another actor is known to have written is not this call's.
             others = "key = ? AND actor != ? AND stamp = ? AND wrote"
-            if now.differs(item.stamp, item.digest) and not turn.ledger.find(View, others, item.key, actor.id, now.stamp):
+            if now.differs(item.stamp, item.digest) and not turn.ledger.find(
+                View, others, item.key, actor.id, now.stamp
+            ):
                 changes.append(Change(turn, actor, item, now))
     return changes
 
@@ -4698,12 +4736,19 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
     changes = find_changes(turn, actor, pending)
     if not (changes or final or reported or not flight.loose):
         return
-    made = [key for make in json.loads(flight.makes) if final for key in objects_made(Plan(turn.settings, turn.budget), *make)]
+    made = [
+        key
+        for make in json.loads(flight.makes)
+        if final
+        for key in objects_made(Plan(turn.settings, turn.budget), *make)
+    ]
     twins = twins_of(turn, actor, changes)
     loss = Loss(turn.home, flight.loss)
     saved = loss.paths() if flight.loss and loss.load() else set()
     with ledger:
-        if not ledger.find(Flight, "actor = ? AND id = ? AND due = ? AND pending = ?", actor.id, flight.id, flight.due, flight.pending):
+        if not ledger.find(
+            Flight, "actor = ? AND id = ? AND due = ? AND pending = ?", actor.id, flight.id, flight.due, flight.pending
+        ):
             ledger.afterwards += [f"{turn.home}/versions/{change.copy}" for change in changes if change.copy]
             return  # the same event came through another door
         assumed = reported or (final and flight.loose)
@@ -4777,7 +4822,9 @@ def twins_of(turn: Turn, actor: Actor, changes: Sequence[Change]) -> list[tuple[
         for change in changes
         if change.before.mark and change.checkout and os.path.isdir(change.checkout.common + "/worktrees")
         for work in turn.ledger.find(Work, where, twin_of(change.checkout, change.now.path), change.before.key)
-        if work.actor not in (actor.id, actor.parent) and is_live(turn, turn.actor(work.actor)) and not turn.is_committed(work)
+        if work.actor not in (actor.id, actor.parent)
+        and is_live(turn, turn.actor(work.actor))
+        and not turn.is_committed(work)
     ]
 
 
@@ -4835,7 +4882,11 @@ def watch(turn: Turn) -> None:
 def look_around(turn: Turn, checkout: str) -> None:
     """After an opaque call: everyone's work in its checkout, and outside any."""
     where = "checkout = ? ORDER BY tick DESC LIMIT ?"
-    stamps = [row for root in {checkout, ""} for row in turn.ledger.stamps(where, root, MAX_FILES if root == checkout else 100)]
+    stamps = [
+        row
+        for root in {checkout, ""}
+        for row in turn.ledger.stamps(where, root, MAX_FILES if root == checkout else 100)
+    ]
     review(turn, changed_keys(stamps))
 
 
@@ -4862,7 +4913,9 @@ def examine(turn: Turn, keys: Sequence[str]) -> list[Finding]:
     """Files that a running call accounts for are left until it ends."""
     if not keys:
         return []
-    reserved = {item.key for flight in turn.ledger.find(Flight, "due > 0") for item in pending_of(flight) if item.how != READ}
+    reserved = {
+        item.key for flight in turn.ledger.find(Flight, "due > 0") for item in pending_of(flight) if item.how != READ
+    }
     findings = []
     for key, rows in turn.ledger.by_key(Work, keys, "+open = 1").items():
         if key not in reserved and turn.budget.seconds() > 0.8:
@@ -4883,7 +4936,9 @@ def record_findings(turn: Turn, findings: Sequence[Finding]) -> None:
         return
     ledger, loss = turn.ledger, Loss(turn.home)
     lost = [finding.work for finding in findings if finding.saves]
-    loss.save("changed by no call that named it", ((w.path, w.mode, kept_version(turn.home, w)) for w in lost), turn.budget)
+    loss.save(
+        "changed by no call that named it", ((w.path, w.mode, kept_version(turn.home, w)) for w in lost), turn.budget
+    )
     saved = loss.paths()
     notes: dict[tuple[int, str, int], set[str]] = {}
     current = set()
@@ -5009,7 +5064,9 @@ def gather(turn: Turn, effects: Sequence[Effect]) -> Facts:
     for effect in filter(writes_file, effects):
         now = turn.version(effect.path)
         facts.before[effect.key] = Pending(key=effect.key, path=effect.path, stamp=now.stamp, digest=now.digest)
-    numbers = {vars(row)["actor"] for kind in (facts.work, facts.deeds, facts.claims) for rows in kind.values() for row in rows}
+    numbers = {
+        vars(row)["actor"] for kind in (facts.work, facts.deeds, facts.claims) for rows in kind.values() for row in rows
+    }
     if any(effect.row == WORKTREE for effect in effects):
         roots = tuple(effect.path for effect in effects if effect.row == WORKTREE)
         numbers |= {actor.id for actor in ledger.find(Actor, "fate = ''") if actor.checkout.startswith(roots)}
@@ -5040,7 +5097,9 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
         else:
             item.last = effect.position == plan.programs
         if "new_string" in call.input:
-            new, old = (words_in(text_in(call.input, n)[:9999].encode(errors="replace")) for n in ("new_string", "old_string"))
+            new, old = (
+                words_in(text_in(call.input, n)[:9999].encode(errors="replace")) for n in ("new_string", "old_string")
+            )
             item.added = b" ".join(word[:99] for word in sorted(new - old, key=len)[-8:]).decode()
     return [*pending.values(), *reads_of(turn, plan)]
 
@@ -5082,7 +5141,11 @@ def reserve(turn: Turn, flight: Flight, pending: Sequence[Pending], facts: Facts
             item.mark = own.mark if own else tick
             take_over(turn, me, claims)
             if not own:
-                ledger.put(Claim(key=item.key, actor=me.id, path=item.path, mark=tick, since=turn.now, at=turn.now, until=until))
+                ledger.put(
+                    Claim(
+                        key=item.key, actor=me.id, path=item.path, mark=tick, since=turn.now, at=turn.now, until=until
+                    )
+                )
     set_pending(flight, pending)
     ledger.put(flight)
 
@@ -5143,7 +5206,9 @@ def is_blind(call: Call, me: Actor) -> bool:
     return call.door == "standby" and not me.batches
 
 
-def judge(turn: Turn, call: Call, effects: Sequence[Effect], facts: Facts, own: list[str]) -> tuple[Verdict, list[Conflict]]:
+def judge(
+    turn: Turn, call: Call, effects: Sequence[Effect], facts: Facts, own: list[str]
+) -> tuple[Verdict, list[Conflict]]:
     """The verdict, and the conflicts that it denies or lets through."""
     me = turn.me
     fingerprint = call.fingerprint() if facts.told else ""
@@ -5233,7 +5298,9 @@ def forget(turn: Turn, horizon: float) -> None:
 def prune_versions(turn: Turn, horizon: float) -> None:
     ledger, room, kept = turn.ledger, MAX_VERSIONS, set()
     with ledger:
-        for key, actor, copy, size in ledger.run("SELECT key, actor, copy, size FROM work WHERE copy > '' ORDER BY tick DESC"):
+        for key, actor, copy, size in ledger.run(
+            "SELECT key, actor, copy, size FROM work WHERE copy > '' ORDER BY tick DESC"
+        ):
             room -= size
             kept.add(copy)
             if room < 0:
@@ -5261,7 +5328,9 @@ def on_begin(turn: Turn, call: Call) -> Verdict:
     project = me.checkout or me.cwd
     claims = ledger.beneath(Claim, key_of(project), "until > ?", turn.now) if project else []
     named = ledger.find(Claim, "until > ? AND manual", turn.now)
-    claims += [c for c in named if c.path == project or (not is_file_key(c.key) and same_project(turn, turn.actor(c.actor)))]
+    claims += [
+        c for c in named if c.path == project or (not is_file_key(c.key) and same_project(turn, turn.actor(c.actor)))
+    ]
     lines = []
     for peer in sorted(peers, key=lambda peer: -peer.at):
         mine = [claim for claim in claims if claim.actor == peer.id]
@@ -5271,12 +5340,16 @@ def on_begin(turn: Turn, call: Call) -> Verdict:
     lines[5:] = [sentence(NOTES["more"], count=len(lines) - 5)] if len(lines) > 5 else []
     for deed in stopped_services(turn)[:5]:
         other = turn.actor(deed.actor)
-        lines += [worded("service", me, [deed.key], other, why=deed.why, ago=ago(deed.at, turn.now))] * (other.id != me.id)
+        lines += [worded("service", me, [deed.key], other, why=deed.why, ago=ago(deed.at, turn.now))] * (
+            other.id != me.id
+        )
     with ledger:
         if ledger.one(Told, me.id, "", BEGIN, me.pid):
             return Verdict()
         ledger.put(Told(actor=me.id, reason=BEGIN, mark=me.pid))
-        for dead in ledger.find(Actor, "fate = 'crashed' AND agent = '' AND ? IN (cwd, origin) AND at > ?", me.cwd, turn.now - DAY)[-3:]:
+        for dead in ledger.find(
+            Actor, "fate = 'crashed' AND agent = '' AND ? IN (cwd, origin) AND at > ?", me.cwd, turn.now - DAY
+        )[-3:]:
             paths = [claim.path for claim in ledger.find(Claim, "actor = ?", dead.id)]
             lines += [worded("crashed", me, paths, Actor(**{**vars(dead), "fate": ""}))] if paths else []
             inherit_messages(turn, me, dead.id)
@@ -5437,3 +5510,1137 @@ def with_ledger(settings: Settings, ledger: Ledger, budget: Budget, work: Callab
     return work(Turn(settings, ledger, budget))
 
 
+# ======================================================================================================================
+# Hosts: from a payload to a Call, and from a Verdict to a reply
+# ======================================================================================================================
+
+CLAUDE_EVENTS = {
+    "SessionStart": BEGIN, "UserPromptSubmit": PROMPT, "PreToolUse": BEFORE, "PostToolUse": AFTER,
+    "PostToolUseFailure": AFTER, "PostToolBatch": BATCH, "SubagentStop": AGENT_END, "SessionEnd": END,
+}  # fmt: skip
+
+
+class Host:
+    """`hears` names the events whose added context reaches the model. `tools` is the matcher for tool events."""
+
+    def __init__(
+        self, events: dict[str, str], hears: str, tools: str = "", settings: str = "", after: str = ""
+    ) -> None:
+        self.events, self.hears, self.tools, self.settings, self.after = events, hears.split(), tools, settings, after
+
+
+HOSTS = {
+    "claude": Host(
+        CLAUDE_EVENTS,
+        hears="SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure PostToolBatch",
+        tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|mcp__.*",
+        settings=".claude/settings.json",
+        after="Restart running sessions to be sure that they load it.",
+    ),
+    "codex": Host(
+        {"SessionStart": BEGIN, "UserPromptSubmit": PROMPT, "PreToolUse": BEFORE, "PostToolUse": AFTER,
+         "Stop": PROMPT, "SubagentStop": AGENT_END, "SessionEnd": END},
+        hears="SessionStart UserPromptSubmit PreToolUse PostToolUse",
+        tools="apply_patch|Bash|mcp__.*",
+        settings=".codex/hooks.json",
+        after="Codex runs a hook only once you approve it: start Codex, type /hooks, and approve these.",
+    ),
+    "gemini": Host(
+        {"SessionStart": BEGIN, "BeforeAgent": PROMPT, "BeforeTool": BEFORE, "AfterTool": AFTER, "SessionEnd": END},
+        hears="SessionStart BeforeAgent AfterTool",
+        tools="write_file|replace|run_shell_command|mcp_.*",
+        settings=".gemini/settings.json",
+        after="Restart Gemini CLI. It loads a project's hooks only in a folder that you have trusted.",
+    ),
+    "cursor": Host(
+        {**CLAUDE_EVENTS, **{name[0].lower() + name[1:]: event for name, event in CLAUDE_EVENTS.items()},
+         "beforeSubmitPrompt": PROMPT},
+        hears="sessionStart SessionStart postToolUse PostToolUse",
+    ),
+    "other": Host({}, hears=""),  # one that loaded Claude Code's hooks unasked, and whose contract is not known
+}  # fmt: skip
+
+
+def host_of(payload: dict[str, Any], wired_for: str) -> str:
+    """Other hosts load Claude Code's hooks, so a hook wired for Claude Code must look at who is really calling."""
+    transcript = text_in(payload, "transcript_path").replace("\\", "/")
+    if wired_for != "claude":
+        return wired_for
+    if "conversation_id" in payload or "cursor_version" in payload:
+        return "cursor"
+    if "turn_id" in payload or "/rollout-" in transcript:
+        return "codex"
+    if "/.gemini/" in transcript or text_in(payload, "hook_event_name").startswith(("Before", "After")):
+        return "gemini"
+    return "other" if "timestamp" in payload else "claude"
+
+
+def call_from(payload: dict[str, Any], host: str) -> Call | None:
+    name = text_in(payload, "hook_event_name")
+    if name not in HOSTS[host].events:
+        return None
+    cwd = text_in(payload, "cwd") or "".join(texts_of(payload.get("workspace_roots"))[:1])
+    session = checked_id(text_in(payload, "conversation_id", "session_id"))
+    call = Call(host, HOSTS[host].events[name], session, absolute(re.sub("^/(?=.:)", "", cwd) if WINDOWS else cwd, ""))
+    call.agent = text_in(payload, "agent_id") and checked_id(text_in(payload, "agent_id"))
+    call.tool, call.id = text_in(payload, "tool_name")[:300], text_in(payload, "tool_use_id")[:200]
+    call.hears, call.cleared = name in HOSTS[host].hears, payload.get("source") == "clear"
+    given, response, context = payload.get("tool_input"), payload.get("tool_response"), payload.get("mcp_context")
+    given = json.loads(given) if isinstance(given, str) and given.startswith("{") else given
+    call.input = given if isinstance(given, dict) and payload.get("tool_target_is_remote") is not True else {}
+    call.failed = name.endswith("Failure")
+    if host == "gemini" and isinstance(response, dict):
+        call.failed = bool(response.get("error")) or "\nExit Code: " in text_in(response, "llmContent")
+    if isinstance(context, dict):
+        call.tool = f"mcp__{text_in(context, 'server_name')}__{text_in(context, 'tool_name')}"
+    if WINDOWS and host != "claude" and TOOLS.get(call.tool) == SHELL:
+        call.tool = "PowerShell"  # their one shell tool runs that there
+    return call
+
+
+def reply_for(host: str, event_name: str, verdict: Verdict) -> str:
+    """A call that passes gets no permission decision, so the host's own permission rules still apply."""
+    context = "\n".join(["Collision Guard:", *verdict.notes]) if verdict.notes else ""
+    inner = {"hookEventName": event_name, **({"additionalContext": context} if context else {})}
+    if verdict.denial and host == "gemini":
+        return json.dumps({"decision": "block", "reason": verdict.denial})
+    if verdict.denial:
+        inner.update(permissionDecision="deny", permissionDecisionReason=verdict.denial)
+        inner.update({"additionalContext": verdict.denial} if host == "codex" else {})  # which may drop the reason
+    if len(inner) == 1:
+        return "{}" if host == "cursor" else ""  # Cursor blocks on a reply that is not JSON
+    return json.dumps(
+        {"hookSpecificOutput": inner, **({"additional_context": context} if context and host == "cursor" else {})}
+    )
+
+
+def answer(read: Callable[[], Any], settings: Settings, ledger: Ledger, door: str, wired_for: str, pid: int) -> str:
+    """The one error boundary of every hook: whatever goes wrong, the call passes."""
+    budget, host = Budget(), "cursor" if "CURSOR_VERSION" in os.environ else wired_for
+    try:
+        payload = read()
+        if not isinstance(payload, dict):
+            raise Unchecked("the payload is not a JSON object")
+        host = host_of(payload, wired_for)
+        call = call_from(payload, host) if settings.mode != "off" else None
+        if call:
+            call.door, call.pid = door, pid if host == "claude" else 0
+            verdict = with_ledger(settings, ledger, budget, lambda turn: handle(turn, call))
+            return reply_for(host, payload["hook_event_name"], verdict)
+    except Exception as error:
+        log_fault(settings, error)
+    return reply_for(host, "", Verdict())
+
+
+def claude_pid() -> int:
+    given = os.environ.get("CLAUDE_PID", "")
+    return int(given) if given.isdecimal() and len(given) < 10 else 0
+
+
+# ======================================================================================================================
+# Wiring: the guard's command hooks in a host's settings file
+# ======================================================================================================================
+
+QUIET_TEST = '[ -e "${COLLISION_GUARD_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/collision-guard}/quiet/$CLAUDE_PID" ]'
+
+
+def hook_code(host: str) -> str:
+    """Imported, the file is compiled once. Run as a script, it would be compiled for every call."""
+    folder, name = os.path.split(os.path.abspath(__file__))
+    if name != "collision_guard.py":
+        raise Refusal(f"this file must be named collision_guard.py, not {quoted(name)}")
+    path = ascii(folder.replace(os.sep, "/"))
+    return f"import gc,sys;gc.disable();sys.path.append({path});import collision_guard;collision_guard.hook('{host}')"
+
+
+def hook_handler(host: str, event: str = "") -> dict[str, Any]:
+    """It must not fail, even with the file or Python gone: some exit codes block the call."""
+    code = hook_code(host)
+    handler: dict[str, Any] = {"type": "command", "timeout": 10_000 if host == "gemini" else 3 if event == END else 10}
+    if WINDOWS and host == "claude":  # which may use Git Bash or PowerShell, so no shell is used at all
+        return {**handler, "command": sys.executable, "args": ["-IS", "-c", code]}
+    if WINDOWS:
+        python, script = (text.replace("'", "''") for text in (sys.executable, code))
+        return {**handler, "command": f"try {{ & '{python}' -IS -c '{script}' }} catch {{}}; exit 0"}
+    script = shell_word(code if '"' in code or "\\" in code else code.replace("'", '"'))
+    command = f"{shell_word(sys.executable)} -IS -c {script} 2>/dev/null || true"
+    return {**handler, "command": f"{QUIET_TEST} || {command}" if event == BATCH else command}
+
+
+def hook_block(host: str) -> dict[str, list[dict[str, Any]]]:
+    """A read needs no check beforehand, so its hook comes only afterwards."""
+    reader = {"claude": "Read|", "gemini": "read_file|"}.get(host, "")
+    block = {}
+    for name, event in HOSTS[host].events.items():
+        tools = (reader if event == AFTER and not name.endswith("Failure") else "") + HOSTS[host].tools
+        matcher = {"matcher": f"^({tools})$"} if event in (BEFORE, AFTER) else {}
+        block[name] = [{**matcher, "hooks": [hook_handler(host, event)]}]
+    return block
+
+
+def settings_path(host: str, scope: str) -> str:
+    if scope == "project":
+        checkout = checkout_of(real_path(os.getcwd()))
+        return os.path.join(checkout.root if checkout else os.getcwd(), HOSTS[host].settings)
+    folder, name = os.path.split(HOSTS[host].settings)
+    moved = os.environ.get({"claude": "CLAUDE_CONFIG_DIR", "codex": "CODEX_HOME"}.get(host, "?"))
+    home = (host == "gemini" and os.environ.get("GEMINI_CLI_HOME")) or "~"
+    return os.path.expanduser(os.path.join(moved or os.path.join(home, folder), name))
+
+
+def load_settings(path: str) -> tuple[str, dict[str, Any]]:
+    """The file's text and its value."""
+    try:
+        with open(path, encoding="utf-8-sig", newline="") as file:
+            text = file.read(MAX_PAYLOAD + 1)
+        value = json.loads(text, object_pairs_hook=lambda pairs: without_repeats(path, pairs)) if text.strip() else {}
+    except FileNotFoundError:
+        return "", {}
+    except json.JSONDecodeError as error:
+        raise Refusal(f"{path} is not valid JSON at line {error.lineno}: {error.msg}. It was left as it is.") from None
+    except UnicodeError:
+        raise Refusal(f"{path} is not UTF-8 text. Save it as UTF-8; it was left as it is.") from None
+    hooks = value.get("hooks", {}) if isinstance(value, dict) else None
+    if not isinstance(hooks, dict):
+        raise Refusal(f'{path} must hold a JSON object, and "hooks" in it an object. It was left as it is.')
+    return text, value
+
+
+def without_repeats(path: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value: dict[str, Any] = {}
+    for name, item in pairs:
+        if value.setdefault(name, item) != item:
+            raise Refusal(f"{path} has the key {quoted(name)} twice, and one would be lost. It was left as it is.")
+    return value
+
+
+def is_ours(handler: object) -> bool:
+    command = json.dumps([handler.get("command"), handler.get("args")]) if isinstance(handler, dict) else ""
+    return bool(re.search(r"""(?:^|[\s"'/\\;])collision[_-]guard(?:\.py|\.hook|\.exe)?(?:[\s"'(\\]|$)""", command))
+
+
+def unwired(hooks: dict[str, Any]) -> dict[str, Any]:
+    """Without the guard's handlers, and without the groups and events that held nothing else."""
+    result = {}
+    for event, groups in hooks.items():
+        kept = []
+        for group in groups if isinstance(groups, list) else ():
+            handlers = group.get("hooks") if isinstance(group, dict) else None
+            if not isinstance(handlers, list) or not any(map(is_ours, handlers)):
+                kept.append(group)
+            elif not all(map(is_ours, handlers)):
+                kept.append({**group, "hooks": [handler for handler in handlers if not is_ours(handler)]})
+        if kept or not groups or not isinstance(groups, list):
+            result[event] = kept or groups
+    return result
+
+
+def rewired(path: str, value: dict[str, Any], block: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
+    hooks = unwired(value.get("hooks", {}))
+    for event, groups in block.items():
+        if not isinstance(hooks.setdefault(event, []), list):
+            raise Refusal(f'{path}: "{event}" under "hooks" must be a list. It was left as it is.')
+        hooks[event] = hooks[event] + groups
+    if hooks == value.get("hooks", {}):
+        return value
+    return {name: item for name, item in {**value, "hooks": hooks}.items() if name != "hooks" or hooks}
+
+
+def save_settings(path: str, old_text: str, value: dict[str, Any]) -> None:
+    """Keeps the file's indent, line ends and mode, and writes through a symlink."""
+    real, indent = os.path.realpath(path), re.search(r"(?m)^[ \t]+(?=\")", old_text)
+    text = json.dumps(value, indent=indent.group() if indent else 2, ensure_ascii=False) + "\n"
+    status = status_of(real)
+    if status and not os.access(real, os.W_OK):
+        raise Refusal(f"{path} is read-only. It was left as it is.")
+    os.makedirs(os.path.dirname(real), exist_ok=True)
+    data = text.replace("\n", "\r\n" if "\r\n" in old_text else "\n").encode("utf-8", "backslashreplace")
+    replace_file(real, data, status.st_mode if status else 0o644)
+
+
+def wire(host: str, scope: str, adding: bool, only_print: bool) -> str:
+    path, block = settings_path(host, scope), hook_block(host) if adding else {}
+    if only_print and adding:
+        return json.dumps({"hooks": block}, indent=2)
+    text, value = load_settings(path)
+    changed = rewired(path, value, block)
+    if only_print:
+        return json.dumps(changed, indent=2)
+    if changed == value:
+        return f"Collision Guard is {'already' if adding else 'not'} wired into {path}."
+    save_settings(path, text, changed)
+    return (
+        f"Wired Collision Guard into {path}.\n{HOSTS[host].after}"
+        if adding
+        else f"Removed Collision Guard from {path}."
+    )
+
+
+def wiring_report() -> Iterator[str]:
+    places = {
+        settings_path(host, scope): host for host in HOSTS if HOSTS[host].settings for scope in ("project", "user")
+    }
+    places[settings_path("claude", "project").replace("settings.json", "settings.local.json")] = "claude"
+    for path, host in places.items():
+        try:
+            value = load_settings(path)[1]
+        except (Refusal, OSError) as error:
+            yield f"{HOST_NAMES[host]}: {error}"
+            continue
+        plugins = value.get("enabledPlugins")
+        if isinstance(plugins, dict) and any(
+            on and name.startswith("collision-guard@") for name, on in plugins.items()
+        ):
+            yield f"{HOST_NAMES[host]}: as a plugin, in {path}"
+        if unwired(value.get("hooks", {})) != value.get("hooks", {}):
+            yield f"{HOST_NAMES[host]}: by hand, in {path}"
+        if value.get("disableAllHooks") is True:
+            yield f"{HOST_NAMES[host]}: disableAllHooks in {path} turns every hook off"
+
+
+# ======================================================================================================================
+# Board: who is on what, as data and as a page
+# ======================================================================================================================
+
+RESUME = {"claude": "claude --resume", "codex": "codex resume", "gemini": "gemini --resume"}
+COLOURS = {"working": "32", "idle": "33", "crashed": "31", "ended": "2", "bold": "1", "dim": "2"}
+WIDTH = 80
+
+
+def board_of(turn: Turn, everyone: bool) -> dict[str, Any]:
+    settle_overdue(turn)
+    present = {actor.id for actor in present_actors(turn)}
+    actors = [turn.actors.get(actor.id, actor) for actor in turn.ledger.find(Actor)]
+    claims: dict[int, list[Claim]] = {}
+    for claim in turn.ledger.find(Claim, "until > ? ORDER BY manual DESC, at DESC", turn.now):
+        claims.setdefault(claim.actor, []).append(claim)
+
+    def is_shown(actor: Actor) -> bool:
+        if actor.agent or actor.host == PERSON:
+            return actor.id in present and (actor.id in claims or bool(actor.agent))
+        return everyone or actor.id in present or actor.at > turn.now - (DAY if actor.fate == "crashed" else HOUR)
+
+    sessions = [board_entry(turn, actor, claims.get(actor.id, [])) for actor in actors if is_shown(actor)]
+    services = [
+        {"key": deed.key, "by": name_of(turn.actor(deed.actor)), "at": deed.at, "why": deed.why}
+        for deed in stopped_services(turn)
+    ]
+    return {
+        "now": turn.now, "mode": turn.settings.mode, "paused_for": paused_for(turn.ledger.state(), turn.now),
+        "bad_settings": turn.settings.bad, "stopped_services": services,
+        "sessions": sorted(sessions, key=lambda entry: (entry["resume"] is not None, -entry["last_activity"])),
+    }  # fmt: skip
+
+
+def board_entry(turn: Turn, actor: Actor, claims: Sequence[Claim]) -> dict[str, Any]:
+    checkout = turn.checkout(actor.checkout)
+    resume = f"cd {shell_word(actor.origin)} && {RESUME.get(actor.host)} {shell_word(actor.session)}"
+    return {
+        "id": actor.session, "agent": actor.agent or None, "name": name_of(actor), "host": actor.host, "pid": actor.pid or None,
+        "state": actor.fate or ("working" if turn.now - actor.at < 2 * MINUTE else "idle"),
+        "folder": actor.checkout or actor.cwd, "branch": (checkout.branch() if checkout else "") or None,
+        "last_activity": actor.at, "resume": resume if actor.fate and actor.host in RESUME else None,
+        "claims": [
+            {"key": claim.path, "since": claim.since, "until": claim.until, "why": claim.why or None, "by_hand": bool(claim.manual)}
+            for claim in claims
+        ],
+    }  # fmt: skip
+
+
+def fitted(text: str, width: int, keep_end: bool = False) -> str:
+    """Escaped, and cut or padded to this many columns. A wide character takes two and an accent none."""
+    import unicodedata
+
+    def columns(part: str) -> int:
+        return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in part)
+
+    text = escaped(text[-300:] if keep_end else text, 300)
+    if columns(text) > width:
+        while columns(text) >= width:
+            text = text[1:] if keep_end else text[:-1]
+        text = "…" + text if keep_end else text + "…"
+    return text + " " * (width - columns(text))
+
+
+def with_tilde(path: str) -> str:
+    home = real_path(os.path.expanduser("~"))
+    return "~" + path[len(home) :] if len(home) > 1 and is_beneath(path, home) else path
+
+
+def session_lines(entry: dict[str, Any], now: float, most: int, paint: Callable[[str, str], str]) -> Iterator[str]:
+    state, claims = entry["state"], entry["claims"]
+    name = "you, at a terminal" if entry["host"] == PERSON else entry["name"]
+    name = f"{name} › {entry['agent'][:8]}" if entry["agent"] else name
+    host = "subagent" if entry["agent"] else HOST_NAMES.get(entry["host"], "")
+    mark = paint(state, "●" if state in ("working", "idle") else "○")
+    yield f"  {mark} {paint('bold', fitted(name, 30))} {host:12} {paint(state, f'{state:8}')} {ago(entry['last_activity'], now)}"
+    for claim in claims[:most]:
+        left = paint("dim", f"{span(claim['until'] - now)} left") if state != "crashed" else ""
+        yield f"      {fitted(with_tilde(relative(claim['key'], entry['folder'])), 50, keep_end=True)} {left}"
+        if claim["why"]:
+            yield "        " + paint("dim", fitted(quoted(claim["why"]), WIDTH - 8).rstrip())
+    if len(claims) > most:
+        yield "      " + paint("dim", f"and {len(claims) - most} more (status --all)")
+    if entry["resume"]:  # never cut, so that it can be copied
+        yield "      " + paint("dim", escaped(entry["resume"], 5000))
+
+
+def board_text(board: dict[str, Any], here: str, everyone: bool, colour: bool) -> str:
+    def paint(style: str, text: str) -> str:
+        return f"\033[{COLOURS[style]}m{text}\033[0m" if colour else text
+
+    sessions, now = board["sessions"], board["now"]
+    gone = [entry for entry in sessions if entry["state"] in ("ended", "crashed")]
+    hidden = [] if everyone else sorted(gone, key=lambda entry: entry["state"] != "crashed")[3:]
+    lines = [paint("bold", "Collision Guard") + " · " + board_line(board), *board["bad_settings"]]
+    if not sessions:
+        lines += ["", "No session has been seen lately. Start one, and its writes show up here.",
+                  "To check the wiring, run the selftest command."]  # fmt: skip
+    folders = sorted(
+        {entry["folder"] for entry in sessions if entry not in hidden}, key=lambda f: (not is_beneath(here, f), f)
+    )
+    for folder in folders:
+        entries = [entry for entry in sessions if entry["folder"] == folder and entry not in hidden]
+        branch = f"  on {escaped(entries[0]['branch'], 26)}" if entries[0]["branch"] else ""
+        lines += ["", paint("bold", fitted(with_tilde(folder), 48, keep_end=True).rstrip()) + branch]
+        for entry in entries:
+            lines += session_lines(entry, now, MAX_FILES if everyone else 5 if len(sessions) < 9 else 2, paint)
+    if hidden:
+        lines += ["", paint("dim", f"{len(hidden)} more stopped (status --all)")]
+    if board["stopped_services"]:
+        lines += ["", paint("bold", "Stopped on purpose")]
+    for service in board["stopped_services"]:
+        lines.append(f"  {fitted(service['key'], 32)} by {fitted(service['by'], 18)} {ago(service['at'], now)}")
+        lines += (
+            ["        " + paint("dim", fitted(quoted(service["why"]), WIDTH - 8).rstrip())] if service["why"] else []
+        )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def board_line(board: dict[str, Any]) -> str:
+    live = [entry for entry in board["sessions"] if entry["state"] in ("working", "idle")]
+    sessions = sum(not entry["agent"] and entry["host"] != PERSON for entry in live)
+    claims = len({claim["key"] for entry in live for claim in entry["claims"]})
+    parts = [f"{sessions} session{'s' * (sessions != 1)}", f"{claims} claim{'s' * (claims != 1)}"]
+    parts += [f"paused for {span(board['paused_for'])}"] if board["paused_for"] else []
+    parts += [f"mode {board['mode']}"] if board["mode"] != "deny" else []
+    return " · ".join(parts)
+
+
+# ======================================================================================================================
+# Self-test: seeded collisions, driven through the real hook command in a throwaway folder
+# ======================================================================================================================
+
+# What is shown; who calls; the command, or the file to read; and what the reply must hold, or "" for silence.
+SELFTEST = (
+    ("a first write passes", "one", "Write", "pay.py", ""),
+    ("a read of a held file passes", "two", "Read", "pay.py", ""),
+    ("a mention of a held file passes", "two", "Bash", "echo 'rm pay.py > pay.py'", ""),
+    ("a write to a free file passes", "two", "Write", "cart.py", ""),
+    ("a write to a held file is denied", "two", "Write", "pay.py", '"deny".*holds.*pay.py'),
+    ("its retry passes", "two", "Write", "pay.py", ""),
+    ("the holder is told, and offered a copy", "one", "Read", "tax.py", r"wrote over.*pay.py.* restore \w+"),
+    ("a shell write to a held file is denied", "one", "Bash", "cd . && sed -i s/a/b/ cart.py", '"deny".*cart.py'),
+    ("a git sweep over a peer's work is denied", "one", "Bash", "git clean -f", '"deny".*uncommitted.*cart.py'),
+    ("a git sweep with nothing at stake passes", "one", "Bash", "git stash", ""),
+    ("a session's end passes", "two", "", "", ""),
+    ("a stale copy is denied", "one", "Write", "pay.py", '"deny".*have not read'),
+    ("an ended session holds nothing", "three", "Write", "cart.py", ""),
+)
+
+
+def drive(folder: str, session: str, event: str, tool: str, target: str, number: int) -> str:
+    import subprocess
+
+    given = {"command": target} if tool == "Bash" else {"file_path": f"{folder}/shop/{target}"}
+    payload = {"hook_event_name": event, "session_id": session, "cwd": folder + "/shop", "tool_name": tool,
+               "tool_input": given, "tool_use_id": str(number)}  # fmt: skip
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("COLLISION_GUARD_", "CURSOR_"))
+    }
+    environment.update(COLLISION_GUARD_HOME=folder + "/state", CLAUDE_PID=str(os.getpid()))
+    handler = hook_handler("claude")
+    command = [handler["command"], *handler["args"]] if "args" in handler else ["/bin/sh", "-c", handler["command"]]
+    done = subprocess.run(
+        command, input=json.dumps(payload).encode(), env=environment, capture_output=True, check=False
+    )
+    return done.stdout.decode() if done.returncode == 0 else f"exit code {done.returncode}"
+
+
+def selftest_step(folder: str, number: int, session: str, tool: str, target: str) -> str:
+    """Plays the host: only a Write is really carried out."""
+    if not tool:
+        return drive(folder, session, "SessionEnd", "", "", number)
+    reply = drive(folder, session, "PreToolUse", tool, target, number)
+    if '"deny"' not in reply:
+        if tool == "Write":
+            write_private(f"{folder}/shop/{target}", f"written by {session} in step {number}\n".encode())
+        reply += drive(folder, session, "PostToolUse", tool, target, number)
+    return reply + drive(folder, session, "PostToolBatch", "", "", number)
+
+
+def selftest_results(folder: str) -> Iterator[tuple[str, str]]:
+    import shutil
+    import subprocess
+
+    os.mkdir(folder + "/shop")
+    has_git = bool(shutil.which("git"))
+    if has_git:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        subprocess.run(["git", "init", "-q", folder + "/shop"], env=environment, capture_output=True, check=False)
+    for number, (title, session, tool, target, expected) in enumerate(SELFTEST):
+        if target.startswith("git") and not has_git:
+            yield "skip", f"{title} (git is not installed)"
+            continue
+        reply = selftest_step(folder, number, session, tool, target)
+        holds = re.search(expected, reply) if expected else not reply
+        yield ("ok", title) if holds else ("FAIL", f"{title}: got {escaped(reply, 300) or 'no reply'}")
+    copies = [
+        read_text(f"{loss.folder}/{file['name']}") for loss in all_losses(folder + "/state") for file in loss.files
+    ]
+    yield "ok" if "written by one in step 0\n" in copies else "FAIL", "the overwritten version can be had back"
+    for line in read_text(folder + "/state/log.txt").splitlines():
+        if line.split()[2] in ("fault", "unchecked"):
+            yield "FAIL", line
+
+
+def hooks_last_run(settings: Settings) -> Iterator[str]:
+    runs: dict[str, list[str]] = {}
+    for name in sorted(names_in(settings.home + "/ran")):
+        host, _, rest = name.partition(" ")
+        door, _, event = rest.partition(" ")
+        if event:
+            moment = os.stat(f"{settings.home}/ran/{name}").st_mtime
+            runs.setdefault(f"{HOST_NAMES.get(host, host)}, {door} hooks:", []).append(
+                f"  {event:10} {ago(moment, time.time())}"
+            )
+    for title, lines in runs.items():
+        yield from (title, *lines)
+
+
+def selftest(settings: Settings) -> str:
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="collision-guard-") as folder:
+        results = list(selftest_results(real_path(folder)))
+    failed = sum(result == "FAIL" for result, _ in results)
+    wiring = list(wiring_report()) or [f"Nowhere yet. Install the plugin, or run: {guard_command()} install"]
+    runs = list(hooks_last_run(settings)) or ["None yet. Start a session, then look again."]
+    mode = [f"COLLISION_GUARD_MODE is {settings.mode}, so nothing is denied."] if settings.mode != "deny" else []
+    report = "\n".join([
+        *(f"{result:4} {title}" for result, title in results),
+        "", "Wired:", *(f"  {escaped(line, 500)}" for line in wiring),
+        "Real hooks last ran:", *(f"  {line}" for line in runs),
+        *settings.bad, *mode, "",
+        f"{failed} of {len(results)} checks FAILED." if failed else f"Self-test passed: {len(results)} checks.",
+    ])  # fmt: skip
+    if failed:
+        emit(report)
+        raise Refusal("the self-test failed")
+    return report
+
+
+def emit(text: str, stream: int = 1) -> None:
+    """As UTF-8 bytes, whatever the locale."""
+    output = (sys.stdout if stream == 1 else sys.stderr).buffer
+    output.write(text.encode("utf-8", "backslashreplace") + b"\n" if text else b"")
+    output.flush()
+
+
+# ======================================================================================================================
+# Commands: one table for the command line and for the server's tools
+# ======================================================================================================================
+
+MAX_TEXT = 2000  # of a message or a reason
+
+
+class Request:
+    """A command's arguments, and where it came from."""
+
+    def __init__(self, given: dict[str, Any], cwd: str, settings: Settings) -> None:
+        self.given, self.cwd, self.settings = given, cwd, settings
+        self.asks = ""  # the checksum of a command line, or the call id of a tool
+        self.pid = 0  # of the host, when its server is asked
+        self.colour = False
+
+    def text(self, name: str) -> str:
+        text = text_in(self.given, name)
+        if len(text) > MAX_TEXT:
+            raise Refusal(f"{name} is longer than {MAX_TEXT} characters")
+        return text
+
+    def flag(self, name: str) -> bool:
+        return self.given.get(name) is True
+
+    def seconds(self, default: float) -> float:
+        text = self.text("for").replace(" ", "").lower()
+        units = {"s": 1, "m": MINUTE, "min": MINUTE, "h": HOUR, "d": DAY}
+        parts = re.findall(r"(\d{1,6}(?:\.\d+)?)(min|[smhd])", text)
+        seconds = sum(float(number) * units[unit] for number, unit in parts)
+        if text and ("".join(map("".join, parts)) != text or not 0 < seconds <= KEEP):
+            raise Refusal(f"--for takes a time of up to 7 days, such as 30m, 2h or 1h30m, not {quoted(text)}")
+        return seconds or default
+
+    def resource(self, text: str) -> tuple[str, str]:
+        """Its key and the name that is shown."""
+        if re.match(r"[A-Za-z][\w-]+:.", text) and not os.path.lexists(absolute(text, self.cwd)):
+            key = checked_id(text).removesuffix(".service") if text.startswith("service:") else checked_id(text)
+            return key, key
+        path = absolute(os.path.expanduser(text), self.cwd)
+        if not text.strip() or not path or not is_guarded(real_path(path), self.settings):
+            raise Refusal(f"{quoted(text)} is neither a guarded file or folder nor a KIND:NAME key")
+        return key_of(real_path(path)), real_path(path)
+
+    def resources(self) -> dict[str, str]:
+        return dict(map(self.resource, texts_of(self.given.get("keys"))))
+
+
+def named_session(turn: Turn, name: str, agent: str = "") -> Actor | None:
+    actors = turn.ledger.find(Actor, "agent = ? ORDER BY fate != '', at DESC", agent)
+    for actor in actors:
+        actor.name = card_name(actor) or actor.name
+    return next((actor for actor in actors if name in (actor.session, actor.alias, name_of(actor))), None)
+
+
+def identify(turn: Turn, request: Request) -> tuple[Call, str]:
+    """The caller, as a call that could have come from it, and how that was found out."""
+
+    def call_as(actor: Actor | None, host: str = "other", session: str = "", agent: str = "") -> Call:
+        call = Call(actor.host if actor else host, PROMPT, actor.session if actor else session, request.cwd)
+        call.pid, call.agent = actor.pid if actor else claude_pid() if host == "claude" else 0, agent
+        return call
+
+    agent = "" if request.given.get("agent") is None else checked_id(request.given["agent"])
+    named = request.given.get("session"), os.environ.get("COLLISION_GUARD_SESSION") or None
+    for name, source in zip(() if request.pid else named, ("--session", "COLLISION_GUARD_SESSION")):
+        if name is not None:
+            return call_as(named_session(turn, checked_id(name)), session=name, agent=agent), source
+    variables = {"claude": "CLAUDE_CODE_SESSION_ID", "codex": "CODEX_SESSION_ID", "gemini": "GEMINI_CLI"}
+    hosts = [host for host, name in variables.items() if os.environ.get(name) and not request.pid]
+    if len(hosts) != 1 or hosts == ["gemini"]:  # with one host inside another, the nearer process decides
+        for pid in [request.pid] if request.pid else (process.pid for process in ancestors()):
+            actors = turn.ledger.find(Actor, "fate = '' AND pid = ? AND agent = '' ORDER BY at DESC", pid)
+            if actors and is_running(turn, actors[0]) is not False:
+                return call_as(actors[0], agent=agent), "process tree"
+    for host in (host for host in hosts if host != "gemini"):
+        return call_as(None, host, checked_id(os.environ[variables[host]]), agent), variables[host]
+    if request.pid:
+        raise Refusal("this session is not known to the guard yet: are its hooks turned off?")
+    return call_as(None, PERSON, PERSON, agent), PERSON
+
+
+def caller(turn: Turn, request: Request) -> Actor:
+    call = identify(turn, request)[0]
+    asking = turn.ledger.find(Flight, "due > 0 AND asks != '' AND ? IN (asks, +id)", request.asks)
+    actors = [actor for actor in map(turn.actor, {flight.actor for flight in asking}) if actor.session == call.session]
+    turn.me = actors[0] if len(actors) == 1 and not call.agent else arrive(turn, call, call.agent)
+    turn.actors[turn.me.id] = turn.me
+    call.cwd = turn.me.cwd if turn.me.cwd and call.host in HOST_NAMES else request.cwd
+    follow(turn, call)
+    request.cwd = turn.me.cwd if request.pid else request.cwd
+    return turn.me
+
+
+def overlapping(turn: Turn, key: str) -> list[Claim]:
+    """The unexpired claims on this key, above it and beneath it."""
+    around = turn.ledger.by_key(Claim, keys_around(key), "until > ?", turn.now)
+    beneath = turn.ledger.beneath(Claim, key, "until > ?", turn.now) if len(keys_around(key)) > 1 or key == "/" else []
+    return [*(claim for claims in around.values() for claim in claims), *beneath]
+
+
+def others_on(turn: Turn, key: str) -> list[Claim]:
+    claims = overlapping(turn, key)
+    return [
+        claim
+        for claim in claims
+        if claim.actor not in (turn.me.id, turn.me.parent) and not turn.actor(claim.actor).fate
+    ]
+
+
+def holders_text(turn: Turn, claims: Sequence[Claim], cwd: str) -> str:
+    return " ".join(
+        sentence(
+            DENIALS[HELD][0],
+            turn.actor(claim.actor),
+            claim.why,
+            files=listed([claim.path], cwd),
+            ago=ago(claim.since, turn.now),
+        )
+        for claim in claims[:5]
+    )
+
+
+def claim_command(turn: Turn, request: Request) -> str:
+    me = caller(turn, request)
+    wanted, seconds, why = request.resources(), request.seconds(turn.settings.ttl), request.text("why")
+    if not wanted:
+        raise Refusal("name a file, a folder or a KIND:NAME key to claim")
+    settle_overdue(turn)
+    for claim in (claim for key in wanted for claim in overlapping(turn, key)):
+        is_live(turn, turn.actor(claim.actor))
+    with turn.ledger:
+        blockers = [claim for key in wanted for claim in others_on(turn, key)]
+        if request.flag("any"):
+            free = [key for key in wanted if all(turn.actor(claim.actor).fate for claim in overlapping(turn, key))]
+            if not free:
+                raise Refusal(f"none of these is free. {holders_text(turn, blockers, request.cwd) or 'You hold them.'}")
+            wanted = {free[0]: wanted[free[0]]}
+        elif blockers and not request.flag("force"):
+            raise Refusal(f"nothing was claimed. {holders_text(turn, blockers, request.cwd)} --force takes it anyway.")
+        for key, path in wanted.items():
+            take_claim(turn, key, path, seconds, why)
+    turn.log("claim", me, listed(wanted.values(), "", 3))
+    return "\n".join(
+        f"{escaped(relative(path, request.cwd))} is yours for {span(seconds)}." for path in wanted.values()
+    )
+
+
+def take_claim(turn: Turn, key: str, path: str, seconds: float, why: str) -> None:
+    ledger, me = turn.ledger, turn.me
+    for claim in others_on(turn, key):
+        holder = turn.actor(claim.actor)
+        queue_note(turn, holder, worded("forced", holder, [max(path, claim.path, key=len)], me, why=why))
+        if is_beneath(claim.key, key):
+            ledger.remove(claim)
+        else:  # the rest of that folder stays theirs
+            ledger.put(Told(actor=me.id, key=claim.key, reason=HELD, mark=claim.mark))
+    take_over(turn, me, overlapping(turn, key))
+    claim = ledger.one(Claim, key, me.id)
+    if not claim or claim.until <= turn.now:
+        claim = Claim(key=key, actor=me.id, path=path, mark=ledger.tick(), since=turn.now)
+    vars(claim).update(at=turn.now, until=turn.now + seconds, why=why or claim.why, manual=1, firm=1)
+    ledger.put(claim)
+
+
+def release_command(turn: Turn, request: Request) -> str:
+    me, ledger = caller(turn, request), turn.ledger
+    keys = request.resources()
+    claims = [claim for key in keys for claim in overlapping(turn, key) if is_beneath(claim.key, key)]
+    theirs = [claim for claim in claims if claim.actor != me.id and is_live(turn, turn.actor(claim.actor))]
+    mine = [claim for claim in claims if claim not in theirs] if keys else ledger.find(Claim, "actor = ?", me.id)
+    if theirs and not mine and not request.flag("force"):
+        raise Refusal(f"that is not yours. {holders_text(turn, theirs, request.cwd)} --force releases it anyway.")
+    released = mine + (theirs if request.flag("force") else [])
+    if keys and not released:
+        raise Refusal(f"there is no claim on {listed(keys.values(), request.cwd)}")
+    with ledger:
+        for claim in released:
+            ledger.remove(claim)
+        for holder in map(turn.actor, {claim.actor for claim in released if claim in theirs}):
+            queue_note(turn, holder, worded("released", holder, [c.path for c in theirs if c.actor == holder.id], me))
+    turn.log("release", me, listed((claim.path for claim in released), "", 3))
+    return f"Released {listed((claim.path for claim in released), request.cwd)}." if released else "You hold nothing."
+
+
+def message_command(turn: Turn, request: Request) -> str:
+    me, target, text = caller(turn, request), request.text("to"), request.text("text")
+    if not text.strip():
+        raise Refusal("the message is empty")
+    session, path = named_session(turn, target), ""
+    readers = [session] if session else []
+    if not session:
+        key, path = request.resource(target)
+        readers = [turn.actor(number) for number in {claim.actor for claim in overlapping(turn, key)} - {me.id}]
+    readers = [reader for reader in readers if reader.host != PERSON]  # who has no hook to hear it through
+    if not readers:
+        raise Refusal(f"no other session is named {quoted(target)} or holds it; status shows who is there")
+    waiting = {reader.id for reader in readers if not is_live(turn, reader)}
+    with turn.ledger:
+        for reader in readers:
+            if len(turn.ledger.find(Note, "actor = ? AND message", reader.id)) >= 100:
+                raise Refusal(f"{who(reader)} has 100 unread messages already")
+            about = f" about {listed([path], reader.cwd)}" if path else ""
+            queue_note(
+                turn, reader, worded("message", reader, (), me, about=about, text=quoted(text, MAX_TEXT)), message=True
+            )
+    later = "It has stopped; it will hear when it is resumed, or its successor will."
+    return "\n".join(
+        f"Left for {who(r)}. {later if r.id in waiting else 'It will hear at its next call.'}" for r in readers
+    )
+
+
+def status_command(turn: Turn, request: Request) -> str:
+    call, source = identify(turn, request)
+    board = board_of(turn, request.flag("all"))
+    if request.flag("json"):
+        return json.dumps(
+            {"caller": {"id": call.session, "agent": call.agent or None, "source": source}, **board}, indent=2
+        )
+    if request.flag("line"):
+        return "guard: " + board_line(board) + (" · bad setting" if board["bad_settings"] else "")
+    return board_text(board, real_path(request.cwd), request.flag("all"), request.colour)
+
+
+def pause_command(turn: Turn, request: Request) -> str:
+    seconds = request.seconds(HOUR)
+    with turn.ledger:
+        turn.ledger.update(State(), paused=turn.now, pause=seconds)
+    log(turn.settings, "pause", span(seconds))
+    return f"Paused for {span(seconds)}: no session is denied, and claims are still recorded. `resume` ends it."
+
+
+def resume_command(turn: Turn, _request: Request) -> str:
+    with turn.ledger:
+        turn.ledger.update(State(), paused=0, pause=0)
+    log(turn.settings, "resume", "")
+    return "The guard is on."
+
+
+def look_for_losses(turn: Turn, _request: Request) -> str:
+    """A session that has ended or is idle makes no call at which its loss would be found."""
+    review(turn, changed_keys(turn.ledger.stamps("1")))
+    return ""
+
+
+def losses_text(request: Request) -> str:
+    try:
+        on_ledger(look_for_losses)(request)
+    except Refusal:
+        pass  # the copies need no ledger
+    lines = [
+        f"{loss.id}  {ago(loss.at, time.time())}, {escaped(loss.cause)}\n    {listed(loss.paths(), request.cwd, 5)}"
+        for loss in all_losses(request.settings.home)
+    ]
+    return (
+        "\n".join([*lines, f"\nTo have one back: {guard_command()} restore ID"]) if lines else "Nothing has been saved."
+    )
+
+
+def restore_targets(loss: Loss, target: str) -> dict[str, dict[str, Any]]:
+    """With a target, one file goes there, and several go beneath it as they lay beneath their common folder."""
+    if not target:
+        return {file["path"]: file for file in loss.files}
+    if len(loss.files) == 1 and not os.path.isdir(target) and not target.endswith("/"):
+        return {target: loss.files[0]}
+    base = os.path.commonpath([os.path.dirname(path) for path in loss.paths()])
+    return {os.path.join(target, os.path.relpath(file["path"], base)): file for file in loss.files}
+
+
+def restore_command(request: Request) -> str:
+    name, home = request.text("id"), request.settings.home
+    if not name:
+        return losses_text(request)
+    loss = Loss(home, name)
+    if not name.isalnum() or not loss.load():
+        raise Refusal(f"nothing is saved as {quoted(name)}; `restore` with no ID lists what is")
+    target = request.text("to") and absolute(os.path.expanduser(request.text("to")), request.cwd)
+    files = restore_targets(loss, target)
+    for path, file in files.items():
+        if Version(f"{loss.folder}/{file['name']}", 0).size != file["size"] or os.path.isdir(path):
+            problem = "a folder is in its place; use --to" if os.path.isdir(path) else "its copy is damaged"
+            raise Refusal(f"cannot restore {quoted(path)}: {problem}. Nothing was changed.")
+    present = [path for path in files if os.path.lexists(path)]
+    undo = Loss(home)
+    undo.announced = True
+    undo.save(f"replaced by restore {name}", ((v.path, v.mode, v.data) for v in map(Version, present)), Budget(HOUR))
+    if set(present) - undo.paths():
+        raise Refusal(
+            f"{listed(set(present) - undo.paths(), request.cwd)} is too large to save first; use --to. Nothing was changed."
+        )
+    for path, file in files.items():
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        replace_file(path, read_bytes(f"{loss.folder}/{file['name']}") or b"", file["mode"])
+    try:
+        on_ledger(lambda turn, request: record_restore(turn, request, files))(request)
+    except Refusal:
+        pass  # the files are back, which is what was asked
+    kept = f"\nWhat it replaced is saved: {guard_command()} restore {undo.id}" if present else ""
+    return f"Restored {listed(files, request.cwd)}.{kept}"
+
+
+def record_restore(turn: Turn, request: Request, paths: Iterable[str]) -> str:
+    """It is a write like any other: the version is its writer's work again, and whoever loses one is told."""
+    me = caller(turn, request)
+    pending = [Pending(how=REPLACE, key=key_of(real_path(path, False)), path=real_path(path, False)) for path in paths]
+    review(turn, [item.key for item in pending])
+    changes = find_changes(turn, me, pending)
+    with turn.ledger:
+        for change in changes:
+            record_change(turn, me, change)
+    turn.log("restore", me, listed(paths, "", 3))
+    return ""
+
+
+def log_command(request: Request) -> str:
+    text = "".join(read_text(f"{request.settings.home}/{name}", MAX_COPY) for name in ("log.old.txt", "log.txt"))
+    return "\n".join(text.splitlines()[0 if request.flag("all") else -200 :]) or "Nothing has been logged yet."
+
+
+def explain_command(request: Request) -> str:
+    plan = Plan(request.settings, Budget(30))
+    kind = POWERSHELL if request.flag("powershell") else SHELL
+    read_command(new_shell(plan, request.cwd), kind, " ".join(texts_of(request.given.get("command"))))
+    play_git(plan, lambda checkout: True)
+    cwd = real_path(request.cwd)
+    rows = [(READ, path, "") for path in plan.reads.values()]
+    rows += [
+        (e.how if e.row == HELD else "git " + e.row, e.path, "") for e in plan.effects.values() if e.row != WORKTREE
+    ]
+    rows += [
+        (e.how, e.path, "  (a checkout, if it is one)") for e in plan.effects.values() if e.row == WORKTREE and plan.git
+    ]
+    rows += [(sweep.how, sweep.path, "  (files beneath it)") for sweep in plan.sweeps]
+    lines = [f"{how:12} {escaped(relative(path, cwd), 4096)}{more}" for how, path, more in rows]
+    lines = lines or ["It reads and changes nothing that its text names."]
+    return "\n".join(
+        lines + ["It runs a program that may change other files; held ones are looked at afterwards."] * plan.opaque
+    )
+
+
+def on_ledger(command: Callable[[Turn, Request], str]) -> Callable[[Request], str]:
+    def run(request: Request) -> str:
+        ledger = Ledger(request.settings.home)
+
+        def work(turn: Turn) -> str:
+            turn.disk_time = touch(turn.home + "/ran/command")
+            return command(turn, request)
+
+        try:
+            return with_ledger(request.settings, ledger, Budget(10), work)
+        except (OSError, sqlite3.Error, Unchecked) as error:
+            raise Refusal(
+                f"cannot reach the ledger in {request.settings.home} ({error}). In a sandbox, use the guard's status, "
+                "claim, release and message tools, or allow writes to that folder; COLLISION_GUARD_HOME moves it."
+            ) from error
+        finally:
+            ledger.close()
+
+    return run
+
+
+def wiring_command(adding: bool) -> Callable[[Request], str]:
+    return lambda request: wire(request.text("host"), request.text("scope"), adding, request.flag("print"))
+
+
+# Each argument is a name, a kind and its help. The kind is one of these, or else a list of choices, the default first.
+FLAG, VALUE, ONE, MAYBE, MANY = "flag", "value", "one", "maybe", "many"
+KEYS_HELP = "a file, a folder, or KIND:NAME such as task:menu or port:3000"
+WIRING_ARGUMENTS = (
+    ("--host", "claude codex gemini", "whose settings to change"),
+    ("--scope", "user project", "for you in every project, or for this project"),
+    ("--print", FLAG, "print the JSON and change nothing"),
+)
+COMMANDS: dict[str, tuple[Callable[[Request], str], str, Sequence[tuple[str, str, str]]]] = {
+    "status": (on_ledger(status_command), "show which sessions are at work and what each one holds", (
+        ("--all", FLAG, "every claim, and every session of the last 7 days"),
+        ("--json", FLAG, "as JSON"),
+        ("--line", FLAG, "as one line, for a status line"),
+    )),
+    "claim": (on_ledger(claim_command), "claim files, folders or named things ahead, so that other sessions keep off", (
+        ("keys", MANY, KEYS_HELP),
+        ("--why", VALUE, "the reason that others are shown"),
+        ("--for", VALUE, "how long, such as 30m or 2h"),
+        ("--force", FLAG, "take it from its holder, who is told"),
+        ("--any", FLAG, "take only the first key that nobody holds, and name it"),
+    )),
+    "release": (on_ledger(release_command), "let go of claims; of all your own if none is named", (
+        ("keys", MANY, KEYS_HELP),
+        ("--force", FLAG, "release another session's claim"),
+    )),
+    "message": (on_ledger(message_command), "leave a message for another session", (
+        ("to", ONE, "a session's name or id, or a file or key that it holds"),
+        ("text", ONE, "what to say"),
+    )),
+    "restore": (restore_command, "put a saved version back, or list them", (
+        ("id", MAYBE, "as a note or the list gives it"),
+        ("--to", VALUE, "put it at this path instead"),
+    )),
+    "pause": (on_ledger(pause_command), "stop denials in every session for a while", (
+        ("--for", VALUE, "how long; an hour if not given"),
+    )),
+    "resume": (on_ledger(resume_command), "end a pause", ()),
+    "explain": (explain_command, "show what a shell command is taken to read and change, without running it", (
+        ("command", MANY, "the command, in quotes"),
+        ("--powershell", FLAG, "read it as PowerShell"),
+    )),
+    "log": (log_command, "show the latest decisions and faults", (("--all", FLAG, "all that are kept"),)),
+    "selftest": (lambda request: selftest(request.settings), "check that the guard works, and say how it is wired", ()),
+    "install": (wiring_command(True), "wire command hooks into a host's settings", WIRING_ARGUMENTS),
+    "uninstall": (wiring_command(False), "take those hooks out again", WIRING_ARGUMENTS),
+}  # fmt: skip
+
+
+# ======================================================================================================================
+# Server: the resident door. Claude Code starts it once per session and sends it hook events as MCP tool calls.
+# ======================================================================================================================
+
+SERVED = ("status", "claim", "release", "message")
+LAUNCHERS = ("sh", "bash", "dash", "zsh", "cmd.exe", "py.exe", "python.exe", "python3.exe")
+
+
+def tool_list() -> list[dict[str, Any]]:
+    """The hook tool is not listed, so the model never sees it."""
+    types = {FLAG: {"type": "boolean"}, MANY: {"type": "array", "items": {"type": "string"}}}
+    tools = []
+    for name in SERVED:
+        _, summary, arguments = COMMANDS[name]
+        properties = {
+            n.lstrip("-"): {**types.get(k, {"type": "string"}), "description": text} for n, k, text in arguments
+        }
+        schema = {
+            "type": "object",
+            "properties": properties,
+            "required": [n for n, kind, _ in arguments if kind == ONE],
+        }
+        tools.append({"name": name, "description": f"Collision Guard: {summary}.", "inputSchema": schema})
+    return tools
+
+
+class Server:
+    def __init__(self) -> None:
+        self.settings = Settings()
+        self.ledger = Ledger(self.settings.home)
+        self.pid = next((process.pid for process in ancestors() if process.name not in LAUNCHERS), os.getppid())
+
+    def serve(self, requests: BinaryIO) -> None:
+        """The marker tells the standby hook that it is not needed. Git Bash cannot probe a Windows pid; 0 is always up."""
+        folder = os.environ.get("CLAUDE_PLUGIN_DATA")
+        marker = f"{folder}/{self.pid}" if folder and os.access(folder, os.W_OK) else ""
+        try:
+            if marker:
+                write_private(marker, b"%d\n" % (0 if WINDOWS else os.getpid()))
+        except OSError as error:
+            log_fault(self.settings, error)
+        try:
+            while line := requests.readline(2 * MAX_PAYLOAD):
+                emit(self.respond(line) if len(line) < 2 * MAX_PAYLOAD else self.turn_away(line, requests))
+        finally:
+            if marker:
+                remove_file(marker)
+
+    def turn_away(self, line: bytes, requests: BinaryIO) -> str:
+        """It must still be answered, or the host would wait. The id is at one end of the line."""
+        start, end = line[:100], line[-100:]
+        while not end.endswith(b"\n") and (more := requests.readline(MB)):
+            end = (end + more)[-100:]
+        log_fault(self.settings, Unchecked("the payload is too large"))
+        found = re.search(rb'"id": ?(\d+|"[\w-]*")\}\s*$', end) or re.search(rb'"id": ?(\d+|"[\w-]*")', start)
+        return json.dumps({"jsonrpc": "2.0", "id": json.loads(found[1]), "result": {"content": []}}) if found else ""
+
+    def respond(self, line: bytes) -> str:
+        try:
+            message = json.loads(line)
+            if "id" not in message or "method" not in message:
+                return ""
+            reply = self.result(message["method"], message.get("params") or {})
+            return json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply})
+        except Exception as error:
+            log_fault(self.settings, error)
+            return json.dumps({"jsonrpc": "2.0", "id": None, "error": {"code": -32700, "message": "Parse error"}})
+
+    def result(self, method: str, params: Any) -> dict[str, Any]:
+        if not isinstance(params, dict) or not isinstance(params.get("arguments", {}), dict):
+            return {"error": {"code": -32602, "message": "Invalid params"}}
+        if method == "tools/call" and params.get("name") == "hook":
+            text = answer(lambda: params.get("arguments"), self.settings, self.ledger, "server", "claude", self.pid)
+            return {"result": {"content": [{"type": "text", "text": text}] if text else []}}
+        if method == "tools/call":
+            return {"result": self.run_tool(params)}
+        if method == "initialize":
+            about = {"name": "collision-guard", "version": __version__}
+            version = text_in(params, "protocolVersion") or "2025-06-18"
+            return {"result": {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": about}}
+        if method in ("tools/list", "ping"):
+            return {"result": {"tools": tool_list()} if method == "tools/list" else {}}
+        return {"error": {"code": -32601, "message": "Method not found"}}
+
+    def run_tool(self, params: dict[str, Any]) -> dict[str, Any]:
+        try:
+            if params.get("name") not in SERVED:
+                raise Refusal("there is no such tool")
+            run, _, arguments = COMMANDS[params["name"]]
+            given = {name.lstrip("-"): params.get("arguments", {}).get(name.lstrip("-")) for name, _, _ in arguments}
+            request = Request(given, absolute(os.getcwd(), ""), self.settings)
+            request.pid, request.asks = self.pid, text_in(params.get("_meta") or {}, "claudecode/toolUseId")
+            return {"content": [{"type": "text", "text": run(request)}]}
+        except Exception as error:
+            if not isinstance(error, Refusal):
+                log_fault(self.settings, error)
+            text = str(error) if isinstance(error, Refusal) else "the guard failed; its log has the fault"
+            return {"content": [{"type": "text", "text": text}], "isError": True}
+
+
+# ======================================================================================================================
+# Entry: the command hook and the command line
+# ======================================================================================================================
+
+
+def read_payload() -> Any:
+    """As bytes: on Windows, text would come in the local code page. Input past the limit is drained and dropped."""
+    import select
+
+    chunks, size, deadline = [], 0, time.monotonic() + 1
+    while WINDOWS or select.select([0], [], [], max(0.0, deadline - time.monotonic()))[0]:
+        chunk = os.read(0, MB)
+        if not chunk or time.monotonic() > deadline + 0.5:
+            break
+        size += len(chunk)
+        chunks += [chunk] if size <= MAX_PAYLOAD else []
+    if size > MAX_PAYLOAD:
+        raise Unchecked("the payload is too large")
+    try:
+        return json.loads(b"".join(chunks).decode("utf-8-sig", "surrogateescape"))
+    except json.JSONDecodeError:
+        raise Unchecked("the payload is not valid JSON") from None
+
+
+def hook(host: str = "claude", door: str = "command") -> None:
+    """Answers one event and ends the process, without the interpreter's clean-up, which takes longer than the check."""
+    try:
+        settings = Settings()
+        emit(answer(read_payload, settings, Ledger(settings.home), door, host, claude_pid()))
+    finally:
+        os._exit(0)
+
+
+def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
+    import argparse
+
+    parser = argparse.ArgumentParser(
+        prog="collision-guard",
+        description="Stops coding-agent sessions on one machine from undoing each other's work.",
+        epilog="With no command and a payload on standard input, it is the hook. Settings are environment variables: "
+        "COLLISION_GUARD_HOME, COLLISION_GUARD_TTL_MINUTES, COLLISION_GUARD_MODE and COLLISION_GUARD_IGNORE.",
+    )
+    parser.add_argument("--version", action="version", version=f"collision-guard {__version__}")
+    commands = parser.add_subparsers(dest="run", metavar="COMMAND", required=True)
+    parsers = [parser]
+    for name, (_, summary, arguments) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        parsers += [command] if name in (*SERVED, "restore") else []
+        for flag, kind, text in arguments:
+            kinds: dict[str, dict[str, Any]] = {
+                FLAG: {"action": "store_true"}, VALUE: {}, ONE: {}, MAYBE: {"nargs": "?"}, MANY: {"nargs": "*"},
+            }  # fmt: skip
+            command.add_argument(
+                flag, help=text, **kinds.get(kind, {"choices": kind.split(), "default": kind.split()[0]})
+            )
+    for command in parsers:
+        command.add_argument("--session", default=argparse.SUPPRESS, help="act as this session")
+        command.add_argument("--agent", default=argparse.SUPPRESS, help="act as this subagent of it")
+    return vars(parser.parse_args(words or ["--help"]))
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    if not words and not os.isatty(0):
+        hook()
+    if words == ["serve"]:
+        Server().serve(sys.stdin.buffer)
+        return 0
+    given = parse_arguments(words)
+    try:
+        request = Request(given, absolute(os.getcwd(), ""), Settings())
+        request.asks = checksum(json.dumps(words).encode())
+        request.colour = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        emit(COMMANDS[given["run"]][0](request))
+    except BrokenPipeError:  # as under `| head`
+        os._exit(0)
+    except (Refusal, Unchecked, OSError, RecursionError) as error:
+        emit(f"collision-guard: {escaped(str(error), 3000)}", 2)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
