@@ -1052,6 +1052,9 @@ class Shell:
         self.budget.spend(len(text) // 64 + 20)
         return text or UNKNOWN
 
+    def value(self, name: str) -> str:
+        return (self.lookup(name) or [UNKNOWN])[0]
+
     def lookup(self, name: str) -> list[str] | None:
         base, _, index = name.rstrip("]").partition("[")
         if name == "PWD":
@@ -1317,7 +1320,7 @@ def run_not(sh: Shell, node: Node, stdin: Output) -> Output:
 
 
 def run_if(sh: Shell, node: Node, stdin: Output) -> Output:
-    possible = []
+    possible: list[Node] = []
     for at in range(0, len(node.children), 2):
         condition, body = node.children[at], node.children[at + 1 : at + 2]
         ok = run_node(sh, condition, stdin).ok if body else True
@@ -1458,11 +1461,11 @@ FLOW: dict[str, Callable[[Shell, Node, Output], Output]] = {
 
 
 def change_folder(sh: Shell, run: Run) -> Output:
-    name = Args(run.words).operand(0, (sh.lookup("HOME") or [UNKNOWN])[0])
+    name = Args(run.words).operand(0, sh.value("HOME"))
     if run.name == "popd":
         name, sh.pushed = (sh.pushed or [UNKNOWN])[-1], sh.pushed[:-1]
     elif name == "-":
-        name = (sh.lookup("OLDPWD") or [UNKNOWN])[0]
+        name = sh.value("OLDPWD")
     path = sh.path(name)
     if path and not sh.is_folder(name) and not (sh.plan.opaque or sh.plan.git or sh.plan.effects or sh.made):
         return Output("", False)  # nothing earlier in the command can have made it
@@ -1649,7 +1652,7 @@ def code_does(sh: Shell, how: str, values: Sequence[object]) -> None:
     elif how in (MOVE, "copy"):
         transfer(sh, how, name, other if sh.is_folder(name) else into_folder(sh, name, other))
     else:
-        sh.does(EDIT if sh.path(name) in sh.inputs else how, name)
+        sh.saves(name, Output(), append=how == EDIT or sh.path(name) in sh.inputs)
 
 
 class PathValue(str):
@@ -1727,7 +1730,7 @@ class PythonReader:
     def visit_subscript(self, node: Any) -> Any:
         owner, index = self.value(node.value), getattr(node.slice, "value", None)
         if self.dotted(node.value) == "os.environ" and isinstance(index, str):
-            return (self.sh.lookup(index) or [None])[0]
+            return self.sh.value(index)
         if isinstance(owner, list) and isinstance(index, int):
             return owner[index] if index < len(owner) else None
         start = getattr(getattr(node.slice, "lower", None), "value", None)
@@ -1820,7 +1823,7 @@ class PythonReader:
         if name == "glob.glob":
             return self.globbed("", joined_up)
         if name in ("os.getenv", "os.environ.get"):
-            return (self.sh.lookup(texts[0] if texts else "") or [None])[0]
+            return self.sh.value(texts[0] if texts else "")
         if name in ("os.path.expanduser", "pathlib.Path.home"):
             return PathValue(expand_text(self.sh, [(TEXT, joined_up if texts else "~", False)]))
         if name in ("pathlib.Path", "pathlib.Path.cwd"):
@@ -1903,7 +1906,7 @@ class NodeReader:
 
     def named(self, name: str) -> str:
         if name.startswith("process.env."):
-            return (self.sh.lookup(name[12:]) or [UNKNOWN])[0]
+            return self.sh.value(name[12:])
         return self.names.get(name, UNKNOWN)
 
     def call(self, name: str) -> str:
@@ -5151,7 +5154,7 @@ def reserve(turn: Turn, flight: Flight, pending: Sequence[Pending], facts: Facts
 
 
 def own_files(turn: Turn, conflicts: Sequence[Conflict]) -> list[str]:
-    """The caller's uncommitted files in the checkout where it would commit a peer's. Git would refuse an ignored one."""
+    """The caller's uncommitted files in the checkout where it would commit a peer's, but none that git ignores."""
     taken = [conflict.effect.path for conflict in conflicts if conflict.reason == TAKE]
     checkout = turn.checkout(os.path.dirname(taken[0])) if taken else None
     if not checkout:
@@ -5416,8 +5419,14 @@ def on_end(turn: Turn, call: Call) -> Verdict:
 
 
 EVENTS = {
-    BEGIN: on_begin, PROMPT: on_batch, BEFORE: on_before, AFTER: on_after, BATCH: on_batch, AGENT_END: on_end, END: on_end,
-}  # fmt: skip
+    BEGIN: on_begin,
+    PROMPT: on_batch,
+    BEFORE: on_before,
+    AFTER: on_after,
+    BATCH: on_batch,
+    AGENT_END: on_end,
+    END: on_end,
+}
 
 
 def notice_endings(turn: Turn) -> None:
@@ -5836,15 +5845,27 @@ def board_entry(turn: Turn, actor: Actor, claims: Sequence[Claim]) -> dict[str, 
     checkout = turn.checkout(actor.checkout)
     resume = f"cd {shell_word(actor.origin)} && {RESUME.get(actor.host)} {shell_word(actor.session)}"
     return {
-        "id": actor.session, "agent": actor.agent or None, "name": name_of(actor), "host": actor.host, "pid": actor.pid or None,
+        "id": actor.session,
+        "agent": actor.agent or None,
+        "name": name_of(actor),
+        "host": actor.host,
+        "pid": actor.pid or None,
         "state": actor.fate or ("working" if turn.now - actor.at < 2 * MINUTE else "idle"),
-        "folder": actor.checkout or actor.cwd, "branch": (checkout.branch() if checkout else "") or None,
-        "last_activity": actor.at, "resume": resume if actor.fate and actor.host in RESUME else None,
+        "folder": actor.checkout or actor.cwd,
+        "branch": (checkout.branch() if checkout else "") or None,
+        "last_activity": actor.at,
+        "resume": resume if actor.fate and actor.host in RESUME else None,
         "claims": [
-            {"key": claim.path, "since": claim.since, "until": claim.until, "why": claim.why or None, "by_hand": bool(claim.manual)}
+            {
+                "key": claim.path,
+                "since": claim.since,
+                "until": claim.until,
+                "why": claim.why or None,
+                "by_hand": bool(claim.manual),
+            }
             for claim in claims
         ],
-    }  # fmt: skip
+    }
 
 
 def fitted(text: str, width: int, keep_end: bool = False) -> str:
@@ -5873,7 +5894,8 @@ def session_lines(entry: dict[str, Any], now: float, most: int, paint: Callable[
     name = f"{name} › {entry['agent'][:8]}" if entry["agent"] else name
     host = "subagent" if entry["agent"] else HOST_NAMES.get(entry["host"], "")
     mark = paint(state, "●" if state in ("working", "idle") else "○")
-    yield f"  {mark} {paint('bold', fitted(name, 30))} {host:12} {paint(state, f'{state:8}')} {ago(entry['last_activity'], now)}"
+    active = ago(entry["last_activity"], now)
+    yield f"  {mark} {paint('bold', fitted(name, 30))} {host:12} {paint(state, f'{state:8}')} {active}"
     for claim in claims[:most]:
         left = paint("dim", f"{span(claim['until'] - now)} left") if state != "crashed" else ""
         yield f"      {fitted(with_tilde(relative(claim['key'], entry['folder'])), 50, keep_end=True)} {left}"
@@ -6197,13 +6219,13 @@ def claim_command(turn: Turn, request: Request) -> str:
 
 def take_claim(turn: Turn, key: str, path: str, seconds: float, why: str) -> None:
     ledger, me = turn.ledger, turn.me
-    for claim in others_on(turn, key):
-        holder = turn.actor(claim.actor)
-        queue_note(turn, holder, worded("forced", holder, [max(path, claim.path, key=len)], me, why=why))
-        if is_beneath(claim.key, key):
-            ledger.remove(claim)
+    for theirs in others_on(turn, key):
+        holder = turn.actor(theirs.actor)
+        queue_note(turn, holder, worded("forced", holder, [max(path, theirs.path, key=len)], me, why=why))
+        if is_beneath(theirs.key, key):
+            ledger.remove(theirs)
         else:  # the rest of that folder stays theirs
-            ledger.put(Told(actor=me.id, key=claim.key, reason=HELD, mark=claim.mark))
+            ledger.put(Told(actor=me.id, key=theirs.key, reason=HELD, mark=theirs.mark))
     take_over(turn, me, overlapping(turn, key))
     claim = ledger.one(Claim, key, me.id)
     if not claim or claim.until <= turn.now:
@@ -6333,10 +6355,9 @@ def restore_command(request: Request) -> str:
     undo = Loss(home)
     undo.announced = True
     undo.save(f"replaced by restore {name}", ((v.path, v.mode, v.data) for v in map(Version, present)), Budget(HOUR))
-    if set(present) - undo.paths():
-        raise Refusal(
-            f"{listed(set(present) - undo.paths(), request.cwd)} is too large to save first; use --to. Nothing was changed."
-        )
+    unsaved = listed(set(present) - undo.paths(), request.cwd)
+    if unsaved:
+        raise Refusal(f"{unsaved} is too large to save first; use --to. Nothing was changed.")
     for path, file in files.items():
         os.makedirs(os.path.dirname(path), exist_ok=True)
         replace_file(path, read_bytes(f"{loss.folder}/{file['name']}") or b"", file["mode"])
@@ -6470,7 +6491,7 @@ LAUNCHERS = ("sh", "bash", "dash", "zsh", "cmd.exe", "py.exe", "python.exe", "py
 
 def tool_list() -> list[dict[str, Any]]:
     """The hook tool is not listed, so the model never sees it."""
-    types = {FLAG: {"type": "boolean"}, MANY: {"type": "array", "items": {"type": "string"}}}
+    types: dict[str, dict[str, Any]] = {FLAG: {"type": "boolean"}, MANY: {"type": "array", "items": {"type": "string"}}}
     tools = []
     for name in SERVED:
         _, summary, arguments = COMMANDS[name]
@@ -6493,7 +6514,7 @@ class Server:
         self.pid = next((process.pid for process in ancestors() if process.name not in LAUNCHERS), os.getppid())
 
     def serve(self, requests: BinaryIO) -> None:
-        """The marker tells the standby hook that it is not needed. Git Bash cannot probe a Windows pid; 0 is always up."""
+        """The marker tells the standby hook to stay out. Git Bash cannot probe a Windows pid; 0 is always up."""
         folder = os.environ.get("CLAUDE_PLUGIN_DATA")
         marker = f"{folder}/{self.pid}" if folder and os.access(folder, os.W_OK) else ""
         try:

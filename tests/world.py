@@ -1,0 +1,235 @@
+"""A scratch machine with stand-in sessions that talk to the real guard through its real doors."""
+
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+PROJECT = Path(__file__).resolve().parent.parent
+FILES = ["src/pay.py", "src/cart.py", "src/tax.py", "docs/release notes.md", "docs/café.md", "README.md"]
+PAY, CART, TAX = FILES[:3]
+LINES = "".join(f"line {number:02}\n" for number in range(40))
+
+# The guard's own entry point, under a clock that a test can move.
+GUARD = """
+import sys, time
+sys.path.append(sys.argv.pop(1))
+clock, real = sys.argv.pop(1), time.time
+def shifted():
+    with open(clock) as file:
+        return real() + float(file.read())
+time.time = shifted
+import collision_guard
+sys.exit(collision_guard.main())
+"""
+# Stands for the host's process: the parent of the resident server, and the pid that the guard probes.
+HOST = "import subprocess, sys; subprocess.call(sys.argv[1:]) if sys.argv[1:] else sys.stdin.read()"
+
+
+class Reply:
+    """What the model is shown for one call."""
+
+    def __init__(self, *texts):
+        outputs = [json.loads(text)["hookSpecificOutput"] for text in texts if text]
+        assert all(output.get("permissionDecision", "deny") == "deny" for output in outputs)
+        self.denial = "".join(output.get("permissionDecisionReason", "") for output in outputs)
+        self.notes = "\n".join(output["additionalContext"] for output in outputs if "additionalContext" in output)
+
+    def __repr__(self):
+        return f"Reply(denial={self.denial!r}, notes={self.notes!r})"
+
+    @property
+    def silent(self):
+        return not self.denial and not self.notes
+
+
+def restore_id(notes):
+    return re.findall(r"collision.guard(?:\.py)?'? restore (\w+)", notes)[-1]
+
+
+class Agent:
+    """A session or a subagent. Each tool method sends the events of one batch and, unless denied, does the work."""
+
+    def __init__(self, world, host, session, cwd, agent=""):
+        self.world, self.host, self.id, self.cwd, self.agent = world, host, session, cwd, agent
+        self.heard = ""
+
+    def rpc(self, method, params):
+        request = {"method": method, "params": params, "jsonrpc": "2.0", "id": next(self.world.numbers)}
+        self.host.stdin.write(json.dumps(request).encode() + b"\n")
+        self.host.stdin.flush()
+        return json.loads(self.host.stdout.readline())
+
+    def event(self, name, **fields):
+        """Sends one event and returns the guard's raw reply."""
+        payload = {"hook_event_name": name, "session_id": self.id, "cwd": str(self.cwd), **fields}
+        payload.update({"agent_id": self.agent} if self.agent else {})
+        if self.world.door == "server" and name not in ("SessionStart", "SessionEnd"):
+            arguments = {key: value if isinstance(value, str) else json.dumps(value) for key, value in payload.items()}
+            content = self.rpc("tools/call", {"name": "hook", "arguments": arguments})["result"]["content"]
+            text = "".join(block["text"] for block in content)
+        else:
+            done = self.world.guard(stdin=json.dumps(payload), env={"CLAUDE_PID": str(self.host.pid)})
+            assert (done.returncode, done.stderr) == (0, "")
+            text = done.stdout.strip()
+        self.heard += Reply(text).notes
+        return text
+
+    def call(self, tool, tool_input, work=lambda: True, ends_batch=True):
+        """`work` does what the tool would, and returns False if it failed."""
+        self.retry = lambda: self.call(tool, tool_input, work, ends_batch)
+        fields = {"tool_name": tool, "tool_input": tool_input, "tool_use_id": f"call-{next(self.world.numbers)}"}
+        texts = [self.event("PreToolUse", **fields)]
+        if not Reply(*texts).denial:
+            texts.append(self.event("PostToolUseFailure" if work() is False else "PostToolUse", **fields))
+        return Reply(*texts, self.event("PostToolBatch") if ends_batch else "")
+
+    def read(self, name):
+        return self.call("Read", {"file_path": str(self.cwd / name)})
+
+    def write(self, name, content="mine\n", **more):
+        path = self.cwd / name
+
+        def work():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+        return self.call("Write", {"file_path": str(path), "content": str(content)}, work, **more)
+
+    def edit(self, name, text="edited", read=True, **more):
+        """Reads the file and then adds a line to it."""
+        path = self.cwd / name
+        if read:
+            self.read(name)
+        given = {"file_path": str(path), "old_string": "", "new_string": text}
+        return self.call("Edit", given, lambda: path.write_bytes(path.read_bytes() + f"{text}\n".encode()), **more)
+
+    def bash(self, command, why="Run a command", run=True, **more):
+        def work():
+            return not run or self.world.sh(command, self.cwd, check=False).returncode == 0
+
+        return self.call("Bash", {"command": command, "description": why, **more}, work)
+
+    def guard(self, *words):
+        """A command of the guard, as run from this session's shell."""
+        env = {"CLAUDE_PID": str(self.host.pid), "CLAUDE_CODE_SESSION_ID": self.id}
+        return self.world.guard(*words, env=env, cwd=self.cwd)
+
+    def subagent(self):
+        return Agent(self.world, self.host, self.id, self.cwd, f"agent{next(self.world.numbers)}")
+
+    def end(self):
+        self.event("SubagentStop" if self.agent else "SessionEnd")
+
+    def crash(self):
+        self.host.kill()
+        self.host.stdin.close()
+        self.host.wait()
+
+
+class World:
+    """A git project in `root`, with a scratch HOME and a bare environment. `door` is "server" or "command"."""
+
+    def __init__(self, folder, door="server"):
+        self.folder, self.door = Path(os.path.realpath(folder)), door
+        self.root, self.home, self.tools = self.folder / "shop", self.folder / "home", self.folder / "bin"
+        self.state = self.home / ".local/state/collision-guard"
+        self.numbers, self.hosts = itertools.count(1), []
+        self.env = {
+            **{name: os.environ[name] for name in ("SYSTEMROOT", "LD_LIBRARY_PATH") if name in os.environ},
+            "HOME": str(self.home),
+            "USERPROFILE": str(self.home),
+            "LOCALAPPDATA": str(self.state.parent),
+            "PATH": os.pathsep.join([str(self.tools), os.environ["PATH"] if os.name == "nt" else os.defpath]),
+            "LANG": "C.UTF-8",
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        self.home.mkdir()
+        self.tools.mkdir()
+        for name in "sudo systemctl service docker podman brew launchctl pm2 supervisorctl".split():
+            self.script(name, "exit 0")  # no real service is ever touched
+        self.later(0)
+        for name in FILES:
+            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name).write_bytes(LINES.encode())
+        self.sh(
+            "git init -q -b main --template= && git config user.name Dev && git config user.email dev@example.invalid"
+            " && git add . && git commit -qm start && git branch feature"
+        )
+
+    def script(self, name, body):
+        (self.tools / name).write_bytes(f"#!/bin/sh\n{body}\n".encode())
+        (self.tools / name).chmod(0o755)
+
+    def sh(self, command, cwd=None, check=True):
+        """Runs a command as the person would, outside every session."""
+        return subprocess.run(
+            ["bash", "-c", command],
+            cwd=cwd or self.root,
+            env=self.env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=check,
+            encoding="utf-8",
+            errors="replace",
+        )
+
+    def command(self, *words):
+        return [sys.executable, "-IS", "-c", GUARD, str(PROJECT), str(self.folder / "clock"), *map(str, words)]
+
+    def guard(self, *words, stdin="", env=None, cwd=None):
+        return subprocess.run(
+            self.command(*words),
+            input=stdin,
+            cwd=cwd or self.root,
+            env={**self.env, **(env or {})},
+            capture_output=True,
+            encoding="utf-8",
+            timeout=120,
+        )
+
+    def later(self, minutes):
+        """Sets the guard's clock to this many minutes after the real time."""
+        (self.folder / "clock.new").write_text(str(minutes * 60))
+        os.replace(self.folder / "clock.new", self.folder / "clock")
+
+    def session(self, cwd=None, session=None, start=True):
+        server = self.command("serve") if self.door == "server" else []
+        host = subprocess.Popen(
+            [sys.executable, "-IS", "-c", HOST, *server],
+            cwd=cwd or self.root,
+            env=self.env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self.hosts.append(host)
+        agent = Agent(self, host, session or f"session-{next(self.numbers)}", cwd or self.root)
+        if start:
+            agent.event("SessionStart", source="resume" if session else "startup")
+        return agent
+
+    def sessions(self, count):
+        return [self.session() for _ in range(count)]
+
+    def worktree(self, name):
+        self.sh(f"git worktree add -q ../{name} -b {name}")
+        return self.folder / name
+
+    def text(self, name):
+        return (self.root / name).read_text(encoding="utf-8")
+
+    def faults(self):
+        """The log's lines about calls that passed without a check."""
+        log = self.state / "log.txt"
+        lines = log.read_text(encoding="utf-8").splitlines() if log.is_file() else []
+        return [line for line in lines if line.split()[2] in ("fault", "unchecked")]
+
+    def close(self):
+        for host in self.hosts:
+            host.stdin.close()
+            host.stdout.close()
+            host.kill()
+            host.wait()
