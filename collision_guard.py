@@ -4018,6 +4018,13 @@ class Ledger:
         rows = self.run(f"SELECT key, path, stamp, tick FROM work WHERE open = 1 AND {where}", *values)
         return [(loaded(key), loaded(path), stamp, tick) for key, path, stamp, tick in rows]
 
+    def open_keys(self, checkout: str, most: int) -> list[str]:
+        """Of the newest open work in a checkout, from the index alone."""
+        rows = self.run(
+            "SELECT key FROM work WHERE checkout = ? AND open = 1 ORDER BY tick DESC LIMIT ?", checkout, most
+        )
+        return [loaded(key) if "\\" in key else key for (key,) in rows]
+
     def put(self, row: Row) -> None:
         values = [getattr(row, column) for column in type(row).__annotations__]
         self.run(f"REPLACE INTO {row.table} VALUES ({','.join('?' * len(values))})", *values)
@@ -4400,6 +4407,7 @@ class Turn:
         self.checkouts: dict[str, Checkout | None] = {}
         self.room = 64 * MB  # how much more file content may be read
         self.disk_time = 0
+        self.idle = False  # the call does nothing that the guard follows, so its end need not be heard of
 
     def actor(self, number: int) -> Actor:
         if number not in self.actors:
@@ -4499,7 +4507,7 @@ def arrive(turn: Turn, call: Call, agent: str) -> Actor:
 
 
 def quiet_marker(turn: Turn, actor: Actor) -> str:
-    """While this file is there, the end of a batch has nothing to do, and its command hook starts no Python."""
+    """While this file is there, the end of a call or a batch has nothing to do, and its hook starts no Python."""
     return f"{turn.home}/quiet/{actor.pid}"
 
 
@@ -4882,15 +4890,19 @@ def watch(turn: Turn) -> None:
     record_findings(turn, findings)
 
 
-def look_around(turn: Turn, checkout: str) -> None:
-    """After an opaque call: everyone's work in its checkout, and outside any."""
-    where = "checkout = ? ORDER BY tick DESC LIMIT ?"
-    stamps = [
-        row
-        for root in {checkout, ""}
-        for row in turn.ledger.stamps(where, root, MAX_FILES if root == checkout else 100)
-    ]
-    review(turn, changed_keys(stamps))
+def look_around(turn: Turn, flight: Flight) -> None:
+    """After an opaque call: everyone's work in its checkout, and outside any. It costs one stat a file."""
+    suspects = []
+    for root in {flight.checkout, ""}:
+        for key in turn.ledger.open_keys(root, MAX_FILES if root == flight.checkout else 100):
+            status = status_of(key)
+            if not status or change_time(status) >= flight.began:
+                suspects.append(key)
+    review(turn, changed_among(turn.ledger.by_key(Work, suspects, "+open = 1")))
+
+
+def changed_among(work: dict[str, list[Work]]) -> list[str]:
+    return changed_keys((row.key, row.path, row.stamp, row.tick) for rows in work.values() for row in rows)
 
 
 class Finding:
@@ -5057,7 +5069,7 @@ def gather(turn: Turn, effects: Sequence[Effect]) -> Facts:
     ledger, facts = turn.ledger, Facts(turn.me, turn.now)
     files = {effect.key: effect.path for effect in effects if is_file_key(effect.key)}
     work = ledger.by_key(Work, files, "+open = 1")
-    if review(turn, changed_keys((w.key, w.path, w.stamp, 0) for rows in work.values() for w in rows)):
+    if review(turn, changed_among(work)):
         work = ledger.by_key(Work, files, "+open = 1")
     facts.work = {key: [row for row in rows if not turn.is_committed(row)] for key, rows in work.items()}
     facts.views = ledger.by_key(View, files)
@@ -5170,6 +5182,7 @@ def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
     effects = effects_of(turn, plan)
     opaque = plan.opaque or bool(plan.git or plan.sweeps)
     if not (effects or plan.reads or opaque or plan.asks):
+        turn.idle = True
         return Verdict()
     facts = gather(turn, effects)
     facts.sees_reads = not is_blind(call, me)
@@ -5193,7 +5206,7 @@ def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
             ledger.put(Flight(actor=me.id, id=flight.id, at=turn.now, denial=verdict.denial))
         else:
             reserve(turn, flight, pending, facts)
-        ledger.afterwards += [quiet_marker(turn, me)] if call.door == "command" else []
+        ledger.afterwards += [quiet_marker(turn, me)] if call.door != "server" else []
     if effects:
         kind = "deny" if verdict.denial else "override" if conflicts else "pass"
         reasons = "".join(f"{reason} " for reason in sorted({conflict.reason for conflict in conflicts}))
@@ -5397,7 +5410,7 @@ def on_after(turn: Turn, call: Call) -> Verdict:
     if flight and flight.due:
         settle(turn, flight, final=not flight.background, reported=True, failed=call.failed)
         if flight.opaque:
-            look_around(turn, flight.checkout)
+            look_around(turn, flight)
     return Verdict()
 
 
@@ -5467,16 +5480,17 @@ def take_notes(turn: Turn) -> list[str]:
 
 
 def mark_quiet(turn: Turn) -> None:
-    """Marked before the look, so that a process with news, which unmarks after its commit, cannot be missed."""
+    """It looks again after marking, so that a process with news, which unmarks after its commit, is not missed."""
     marker = quiet_marker(turn, turn.me)
-    touch(marker)
     busy = (
         "fate = '' AND pid = ? AND (batches = 0 OR EXISTS (SELECT 1 FROM notes WHERE actor = actors.id) "
         "OR EXISTS (SELECT 1 FROM told WHERE actor = actors.id AND unseen = 1) "
         "OR EXISTS (SELECT 1 FROM flights WHERE due > 0 AND +actor = actors.id AND NOT background)) LIMIT 1"
     )
-    if turn.ledger.find(Actor, busy, turn.me.pid):
-        remove_file(marker)
+    if turn.me.pid and not os.path.exists(marker) and not turn.ledger.find(Actor, busy, turn.me.pid):
+        touch(marker)
+        if turn.ledger.find(Actor, busy, turn.me.pid):
+            remove_file(marker)
 
 
 def handle(turn: Turn, call: Call) -> Verdict:
@@ -5492,12 +5506,13 @@ def handle(turn: Turn, call: Call) -> Verdict:
     if verdict.denial or turn.me.fate:
         return verdict  # notes wait: a host may drop them beside a denial
     try:
-        if call.event != BEFORE or is_blind(call, turn.me):
+        may_be_last = call.event != BEFORE or (turn.idle and call.door == "command")  # of the call's events
+        if may_be_last or is_blind(call, turn.me):
             upkeep(turn)
             watch(turn)
             notice_endings(turn)
         verdict.notes += take_notes(turn) if call.hears else []
-        if call.door == "command" and call.host == "claude" and call.event != BEFORE:
+        if call.door == "command" and call.host == "claude" and may_be_last:
             mark_quiet(turn)
     except (Unchecked, OSError) as error:  # notes that were taken are not to be lost with it
         log_fault(turn.settings, error)
@@ -5530,12 +5545,14 @@ CLAUDE_EVENTS = {
 
 
 class Host:
-    """`hears` names the events whose added context reaches the model. `tools` is the matcher for tool events."""
+    """`hears` names the events whose added context reaches the model. `tools` matches the tools that may write.
+    `settings` is the file that `install` changes, and `after` is what the person must do then."""
 
     def __init__(
-        self, events: dict[str, str], hears: str, tools: str = "", settings: str = "", after: str = ""
+        self, events: dict[str, str], hears: str, tools: str = "", reader: str = "", settings: str = "", after: str = ""
     ) -> None:
-        self.events, self.hears, self.tools, self.settings, self.after = events, hears.split(), tools, settings, after
+        self.events, self.hears, self.tools, self.reader = events, hears.split(), tools, reader
+        self.settings, self.after = settings, after
 
 
 HOSTS = {
@@ -5543,6 +5560,7 @@ HOSTS = {
         CLAUDE_EVENTS,
         hears="SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure PostToolBatch",
         tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|mcp__.*",
+        reader="Read",
         settings=".claude/settings.json",
         after="Restart running sessions to be sure that they load it.",
     ),
@@ -5558,6 +5576,7 @@ HOSTS = {
         {"SessionStart": BEGIN, "BeforeAgent": PROMPT, "BeforeTool": BEFORE, "AfterTool": AFTER, "SessionEnd": END},
         hears="SessionStart BeforeAgent AfterTool",
         tools="write_file|replace|run_shell_command|mcp_.*",
+        reader="read_file",
         settings=".gemini/settings.json",
         after="Restart Gemini CLI. It loads a project's hooks only in a folder that you have trusted.",
     ),
@@ -5659,10 +5678,11 @@ def hook_code(host: str) -> str:
     if name != "collision_guard.py":
         raise Refusal(f"this file must be named collision_guard.py, not {quoted(name)}")
     path = ascii(folder.replace(os.sep, "/"))
-    return f"import gc,sys;gc.disable();sys.path.append({path});import collision_guard;collision_guard.hook('{host}')"
+    prepare = f"import gc,sys;gc.disable();sys.excepthook=lambda*_:sys.exit();sys.path.append({path})"
+    return f"{prepare};import collision_guard;collision_guard.hook('{host}')"
 
 
-def hook_handler(host: str, event: str = "") -> dict[str, Any]:
+def hook_handler(host: str, event: str = "", reads: bool = False) -> dict[str, Any]:
     """It must not fail, even with the file or Python gone: some exit codes block the call."""
     code = hook_code(host)
     handler: dict[str, Any] = {"type": "command", "timeout": 10_000 if host == "gemini" else 3 if event == END else 10}
@@ -5672,18 +5692,22 @@ def hook_handler(host: str, event: str = "") -> dict[str, Any]:
         python, script = (text.replace("'", "''") for text in (sys.executable, code))
         return {**handler, "command": f"try {{ & '{python}' -IS -c '{script}' }} catch {{}}; exit 0"}
     script = shell_word(code if '"' in code or "\\" in code else code.replace("'", '"'))
-    command = f"{shell_word(sys.executable)} -IS -c {script} 2>/dev/null || true"
-    return {**handler, "command": f"{QUIET_TEST} || {command}" if event == BATCH else command}
+    python = shell_word(sys.executable)
+    command = f"{python} -IS -c {script} 2>/dev/null || true"
+    if host == "claude":  # only exit code 2 blocks there, so the shell need not stay to hide a broken interpreter's
+        command = f"[ ! -x {python} ] || exec {python} -IS -c {script} 2>/dev/null"
+        command = f"{QUIET_TEST} || {command}" if event in (AFTER, BATCH) and not reads else command
+    return {**handler, "command": command}
 
 
 def hook_block(host: str) -> dict[str, list[dict[str, Any]]]:
     """A read needs no check beforehand, so its hook comes only afterwards."""
-    reader = {"claude": "Read|", "gemini": "read_file|"}.get(host, "")
     block = {}
     for name, event in HOSTS[host].events.items():
-        tools = (reader if event == AFTER and not name.endswith("Failure") else "") + HOSTS[host].tools
-        matcher = {"matcher": f"^({tools})$"} if event in (BEFORE, AFTER) else {}
+        matcher = {"matcher": f"^({HOSTS[host].tools})$"} if event in (BEFORE, AFTER) else {}
         block[name] = [{**matcher, "hooks": [hook_handler(host, event)]}]
+        if event == AFTER and HOSTS[host].reader and not name.endswith("Failure"):
+            block[name].append({"matcher": f"^({HOSTS[host].reader})$", "hooks": [hook_handler(host, event, True)]})
     return block
 
 
@@ -6600,8 +6624,8 @@ def read_payload() -> Any:
     if size > MAX_PAYLOAD:
         raise Unchecked("the payload is too large")
     try:
-        return json.loads(b"".join(chunks).decode("utf-8-sig", "surrogateescape"))
-    except json.JSONDecodeError:
+        return json.loads(b"".join(chunks))
+    except ValueError:
         raise Unchecked("the payload is not valid JSON") from None
 
 
