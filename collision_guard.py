@@ -3885,6 +3885,7 @@ class Ledger:
         self.home, self.path = home, home + "/ledger.sqlite"
         self.connection: sqlite3.Connection | None = None
         self.inode = 0
+        self.looked_out = 0  # the actor whose files this process looked at in its last event
         self.budget = Budget()
         self.afterwards: list[str] = []  # files to remove once the transaction holds
 
@@ -4745,7 +4746,7 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
     """With `reported`, the host has said that the call ran. Otherwise only its files can tell."""
     ledger, actor, pending = turn.ledger, turn.actor(flight.actor), pending_of(flight)
     changes = find_changes(turn, actor, pending)
-    if not (changes or final or reported or not flight.loose):
+    if not (changes or final or reported) and (flight.loose or turn.now - flight.at < RESERVATION):
         return
     made = [
         key
@@ -5189,8 +5190,9 @@ def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
     pending = pending_for(turn, call, plan, effects, facts)
     own = own_files(turn, decide(effects, facts, "")[0]) if any(effect.row == TAKE for effect in effects) else []
     loose = plan.background or not facts.sees_reads
+    watched = loose or (call.door == "command" and TOOLS.get(call.tool) in FILE_HOWS)  # its end may be heard of late
     flight = Flight(
-        actor=me.id, id=call.id or call.fingerprint(), at=turn.now, due=turn.now + (0 if loose else RESERVATION),
+        actor=me.id, id=call.id or call.fingerprint(), at=turn.now, due=turn.now + (0 if watched else RESERVATION),
         began=turn.disk_time, ended=RUNNING, background=plan.background, loose=loose, opaque=opaque, asks=plan.asks,
         checkout=plan.makes[0][1] if plan.makes else me.checkout, makes=json.dumps(plan.makes),
         why=text_in(call.input, "description")[:300] if any(item.how == STOP for item in pending) else "",
@@ -5493,6 +5495,16 @@ def mark_quiet(turn: Turn) -> None:
             remove_file(marker)
 
 
+def look_out(turn: Turn, call: Call) -> None:
+    """What is done once a call, whatever the call. A resident server skips it at the batch's end that follows."""
+    just_done, turn.ledger.looked_out = turn.ledger.looked_out, turn.me.id if call.event == AFTER else 0
+    if call.event != BATCH or just_done != turn.me.id:
+        settle_overdue(turn)
+        upkeep(turn)
+        watch(turn)
+        notice_endings(turn)
+
+
 def handle(turn: Turn, call: Call) -> Verdict:
     turn.disk_time = touch(f"{turn.home}/ran/{call.host} {call.door} {call.event}")
     turn.me = arrive(turn, call, call.agent)
@@ -5500,7 +5512,7 @@ def handle(turn: Turn, call: Call) -> Verdict:
     if turn.me.fate:
         return Verdict()
     follow(turn, call)
-    if call.event != AFTER:
+    if call.event in (BEGIN, BEFORE):
         settle_overdue(turn)
     verdict = EVENTS[call.event](turn, call)
     if verdict.denial or turn.me.fate:
@@ -5508,9 +5520,7 @@ def handle(turn: Turn, call: Call) -> Verdict:
     try:
         may_be_last = call.event != BEFORE or (turn.idle and call.door == "command")  # of the call's events
         if may_be_last or is_blind(call, turn.me):
-            upkeep(turn)
-            watch(turn)
-            notice_endings(turn)
+            look_out(turn, call)
         verdict.notes += take_notes(turn) if call.hears else []
         if call.door == "command" and call.host == "claude" and may_be_last:
             mark_quiet(turn)
@@ -5701,13 +5711,17 @@ def hook_handler(host: str, event: str = "", reads: bool = False) -> dict[str, A
 
 
 def hook_block(host: str) -> dict[str, list[dict[str, Any]]]:
-    """A read needs no check beforehand, so its hook comes only afterwards."""
-    block = {}
-    for name, event in HOSTS[host].events.items():
-        matcher = {"matcher": f"^({HOSTS[host].tools})$"} if event in (BEFORE, AFTER) else {}
+    """A read needs no check beforehand, so its hook comes only afterwards. Where the end of a batch is marked, a file
+    tool needs none afterwards: the file tells what it did, and one Python start settles a whole batch of edits."""
+    row, block = HOSTS[host], {}
+    for name, event in row.events.items():
+        tools = row.tools.split("|")
+        if event == AFTER and BATCH in row.events.values():
+            tools = [tool for tool in tools if TOOLS.get(tool) not in FILE_HOWS]
+        matcher = {"matcher": f"^({'|'.join(tools)})$"} if event in (BEFORE, AFTER) else {}
         block[name] = [{**matcher, "hooks": [hook_handler(host, event)]}]
-        if event == AFTER and HOSTS[host].reader and not name.endswith("Failure"):
-            block[name].append({"matcher": f"^({HOSTS[host].reader})$", "hooks": [hook_handler(host, event, True)]})
+        if event == AFTER and row.reader and not name.endswith("Failure"):
+            block[name].append({"matcher": f"^({row.reader})$", "hooks": [hook_handler(host, event, reads=True)]})
     return block
 
 
@@ -6612,12 +6626,16 @@ class Server:
 
 def read_payload() -> Any:
     """As bytes: on Windows, text would come in the local code page. Input past the limit is drained and dropped."""
-    import select
-
     chunks, size, deadline = [], 0, time.monotonic() + 1
-    while WINDOWS or select.select([0], [], [], max(0.0, deadline - time.monotonic()))[0]:
-        chunk = os.read(0, MB)
-        if not chunk or time.monotonic() > deadline + 0.5:
+    if not WINDOWS:
+        os.set_blocking(0, False)  # a host that never closes the pipe must not hold up its own call
+    while time.monotonic() < deadline:
+        try:
+            chunk = os.read(0, 1 << 16)
+        except BlockingIOError:
+            time.sleep(0.0001)
+            continue
+        if not chunk:
             break
         size += len(chunk)
         chunks += [chunk] if size <= MAX_PAYLOAD else []

@@ -105,7 +105,9 @@ class Door:
         times = [] if tool == "Read" else [self.send("PreToolUse", fields)]
         if work:
             work()
-        return [*times, self.send("PostToolUse", fields), self.send("PostToolBatch", {})]
+        if self.kind != "command" or tool in ("Read", "Bash"):
+            times.append(self.send("PostToolUse", fields))
+        return [*times, self.send("PostToolBatch", {})]
 
     def play(self, name, number):
         tool, given, work = CALLS[name]
