@@ -68,7 +68,7 @@ def install_claude():
 
 
 def lint():
-    if sys.version_info < (3, 10):  # noqa: UP036
+    if sys.version_info < (3, 10):
         sys.exit("mypy needs Python 3.10 or newer.")
     python = environment("lint", LINTING)
     checks = [["ruff", "check", "."], *(["mypy", "--strict", "--platform", platform] for platform in PLATFORMS)]
