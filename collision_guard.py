@@ -162,7 +162,8 @@ class Effect:
     covers: Callable[[str], bool] | None = None  # for a sweep: which paths, relative to its folder, it reaches
     swept = False  # the call did not name this file
     position = 0  # which of the command's programs does it; only the last one decides the exit status
-    others: Sequence[str] = ()  # for a stash entry: the whole stash list
+    others: Sequence[str] = ()  # more keys that bear on it, such as the whole stash list
+    manager = ""  # of a service, if that manager can start or stop all of its services at once
 
     def __init__(self, how: str, path: str, key: str) -> None:
         self.how, self.path, self.key = how, path, key
@@ -227,7 +228,12 @@ def absolute(path: str, cwd: str) -> str:
         path = path and ntpath.join(cwd, path).replace("\\", "/")
     elif path and not path.startswith("/"):
         path = f"{cwd.rstrip('/')}/{path}" if cwd else ""
-    return path if is_file_key(path) and UNKNOWN not in path and len(path) <= 4096 else ""
+    possible = len(path) <= 4096 and (path.isprintable() or not re.search("[\0\ud800-\udc7f\udd00-\udfff]", path))
+    return path if possible and is_file_key(path) else ""
+
+
+def from_home(path: str) -> str:
+    return os.path.expanduser("~") + path[1:] if path[:2] in ("~", "~/", "~\\") else path
 
 
 def real_path(path: str, follow: bool = True) -> str:
@@ -322,6 +328,14 @@ def add_effect(plan: Plan, effect: Effect) -> None:
     elif earlier and earlier.how == STOP and effect.how == START:
         effect.how = RESTART
     plan.effects[effect.key, effect.row] = effect
+
+
+def add_object(plan: Plan, row: str, name: str, key: str, others: Sequence[str] = ()) -> Effect:
+    """Something that a rule must judge, though nothing is claimed or changed in it."""
+    effect = Effect(TOUCH, name, key)
+    effect.row, effect.claims, effect.others = row, False, others
+    add_effect(plan, effect)
+    return effect
 
 
 def add_file(plan: Plan, how: str, path: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
@@ -1004,7 +1018,10 @@ class Shell:
         self.written: dict[str, Output] = {}  # files that this command makes, by path
         self.made: set[str] = set()  # folders that it makes
         self.inputs: set[str] = set()  # what the words of the present command were made from
+        self.remembered: set[str] = set()  # files whose content the command holds in a variable
+        self.locals: set[str] = set()
         self.pushed: list[str] = []
+        self.globstar = False
         self.stopped = ""  # exit, return, break or continue
         self.depth = 0
 
@@ -1036,7 +1053,7 @@ class Shell:
     def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> None:
         """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved."""
         path = self.path(name)
-        self.does(EDIT if append or path in output.inputs else REPLACE, name, follow)
+        self.does(EDIT if append or path in output.inputs or path in self.remembered else REPLACE, name, follow)
         if path:
             self.written[path] = Output() if append else output
 
@@ -1080,7 +1097,7 @@ def expand(sh: Shell, word: Word, globs: bool = True) -> list[str]:
             sh.budget.spend(len(text) // 16 + 1)
             if globs and UNKNOWN not in text and any(not fixed and re.search(r"[*?[]", p) for p, fixed in field):
                 pattern = "".join(re.sub(r"([*?[])", r"[\1]", piece) if fixed else piece for piece, fixed in field)
-                results += glob_paths(sh, pattern) or [text]
+                results += (deep_glob if sh.globstar else glob_paths)(sh, pattern) or [text]
             else:
                 results.append(text)
     return results
@@ -1217,15 +1234,28 @@ def glob_paths(sh: Shell, pattern: str) -> list[str]:
     return [name for name in found if os.path.lexists(sh.path(name))]
 
 
+def deep_glob(sh: Shell, pattern: str) -> list[str]:
+    """A glob as programs expand it, where `**` crosses folders."""
+    folder, deep, rest = pattern.partition("**/")
+    if UNKNOWN in pattern or not deep:
+        return glob_paths(sh, pattern)
+    return [
+        base + name
+        for base in (glob_paths(sh, folder) if folder else [""])
+        for name in files_beneath(sh.path(base or "."), sh.budget)
+        if matches("/" + name, "*/" + rest)
+    ]
+
+
 # ======================================================================================================================
 # Shell flow: walks the tree as a shell would, running nothing. A branch that may be taken counts as taken.
 # ======================================================================================================================
 
 # Programs that write no file unless their output is redirected. Any other without a row makes the call opaque.
 HARMLESS = frozenset(
-    "ls wc diff cmp stat file du df ps which type whoami id date sleep uname hostname tree jq cut tr column comm paste "
-    "od xxd hexdump md5sum sha1sum sha256sum shasum seq printenv chmod chown rmdir kill pkill pgrep wait set shopt "
-    "trap umask lsof ss tac rev fold expr nproc free uptime strings".split()
+    "wc diff cmp stat file du df ps which type whoami id date sleep uname hostname tree jq cut tr column comm paste "
+    "od xxd hexdump md5sum sha1sum sha256sum shasum printenv chmod chown rmdir kill pkill pgrep wait "
+    "umask lsof ss tac rev fold expr nproc free uptime strings".split()
 )
 
 
@@ -1253,10 +1283,13 @@ def run_node(sh: Shell, node: Node, stdin: Output) -> Output:
         if symbol.startswith("<<"):
             stdin = Output(expand_text(before, word) + ("\n" if symbol == "<<<" else ""))
             continue
+        if symbol == "<" and word and word[0][0] == PROCESS:
+            stdin = run_node(before.fork(), word[0][1], Output())
+            continue
         names = expand(before, word)
         name = names[0] if len(names) == 1 else UNKNOWN
         if symbol == "<":
-            stdin = sh.content(name) if operator in ("<", "0<") else stdin
+            stdin = shown(sh, [name], stdin, whole=True) if operator in ("<", "0<") else stdin
         elif symbol != "<&" and not (symbol == ">&" and (name.isdecimal() or name == "-")):
             targets.append((operator, name))
     output = FLOW[node.kind](sh, node, stdin)
@@ -1271,10 +1304,29 @@ def run_node(sh: Shell, node: Node, stdin: Output) -> Output:
 def joined(outputs: Sequence[Output]) -> Output:
     if len(outputs) == 1:
         return outputs[0]
-    whole = Output(lambda: "".join(output.text() for output in outputs), outputs[-1].ok if outputs else None)
+
+    def text() -> str:
+        size = 0
+        for output in outputs:
+            size += len(output.text())
+            if size > MAX_COMMAND:
+                return UNKNOWN
+        return "".join(output.text() for output in outputs)
+
+    whole = Output(text, outputs[-1].ok if outputs else None)
     whole.shows = list(dict.fromkeys(path for output in outputs for path in output.shows))
     whole.inputs = {path for output in outputs for path in output.inputs}
     return whole
+
+
+def shown(sh: Shell, names: Sequence[str], stdin: Output, whole: bool = False) -> Output:
+    """The output of a program that displays files, or else its input."""
+    sources = [stdin if name == "-" else sh.content(name) for name in names or ["-"]]
+    source = joined(sources)
+    output = Output(source.text if whole else UNKNOWN)
+    output.inputs = set(source.inputs)
+    output.shows = [*source.shows, *(sh.path(name) for name in names if name != "-")]
+    return output
 
 
 def run_maybe(sh: Shell, nodes: Sequence[Node], stdin: Output) -> Output:
@@ -1344,10 +1396,11 @@ def run_case(sh: Shell, node: Node, stdin: Output) -> Output:
     return Output("")
 
 
-def run_rounds(sh: Shell, body: Node, name: str, values: Sequence[str]) -> Output:
+def run_rounds(sh: Shell, body: Node, names: Sequence[str], rounds: Sequence[list[str]]) -> Output:
     outputs = []
-    for value in values if len(values) <= MAX_FILES else [UNKNOWN]:
-        sh.variables[name] = [value]
+    for values in rounds if len(rounds) <= MAX_FILES else [[]]:
+        sh.budget.spend(len(names))
+        sh.variables.update({name: values[at : at + 1] or [UNKNOWN] for at, name in enumerate(names)})
         outputs.append(run_node(sh, body, Output()))
         stopped, sh.stopped = sh.stopped, "" if sh.stopped in ("break", "continue") else sh.stopped
         if stopped not in ("", "continue"):
@@ -1356,8 +1409,8 @@ def run_rounds(sh: Shell, body: Node, name: str, values: Sequence[str]) -> Outpu
 
 
 def run_for(sh: Shell, node: Node, _stdin: Output) -> Output:
-    values = [value for word in node.words[1:] for value in expand(sh, word)]
-    return run_rounds(sh, node.children[0], expand_text(sh, node.words[0]), values)
+    rounds = [[value] for word in node.words[1:] for value in expand(sh, word)]
+    return run_rounds(sh, node.children[0], [expand_text(sh, node.words[0])], rounds)
 
 
 def run_while(sh: Shell, node: Node, stdin: Output) -> Output:
@@ -1366,8 +1419,11 @@ def run_while(sh: Shell, node: Node, stdin: Output) -> Output:
     run_node(sh, condition, stdin)
     words = [word[0][1] for child in condition.children[:1] for word in child.words if word and word[0][0] == TEXT]
     names = Args(words[words.index("read") + 1 :], "-d -n -t -u -p").operands if "read" in words else []
-    if len(names) == 1:
-        return run_rounds(sh, body, names[0], stdin.text().splitlines())
+    if len(names) == 1 or (names and not any(word.startswith("IFS=") for word in words)):
+        lines = stdin.text().splitlines()
+        return run_rounds(
+            sh, body, names, [line.split(None, len(names) - 1) if names[1:] else [line] for line in lines]
+        )
     return run_maybe(sh, [body], Output())
 
 
@@ -1387,6 +1443,7 @@ def assign(sh: Shell, word: Word) -> None:
         sh.variables[name] = earlier + part_values(sh, word[-1])
     else:
         sh.variables[name] = ["".join(earlier) + expand_text(sh, value)]
+    sh.remembered |= sh.inputs
 
 
 def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
@@ -1394,6 +1451,8 @@ def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
     if words and words[0] and words[0][0][1] in ("export", "local", "declare", "readonly", "typeset"):
         for word in words[1:]:
             assign(sh, word)
+            if words[0][0][1] == "local" and word and word[0][0] == TEXT:
+                sh.locals.add(word[0][1].partition("=")[0])
         return Output("")
     count = next((n for n, word in enumerate(words) if not is_assignment(word)), len(words))
     inner = sh.fork() if 0 < count < len(words) else sh  # `NAME=value program` sets NAME for that program alone
@@ -1402,9 +1461,9 @@ def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
     arguments: list[str] = []
     for word in words[count:]:
         known = not arguments or program_for(sh, Run(arguments[:1], stdin)) or arguments[0] in sh.functions
-        arguments += expand(sh, word, globs=bool(known))
+        arguments += expand(sh, word, globs=bool(known) and arguments[:1] != ["ls"])  # `ls` expands its own, if need be
     inputs = sh.inputs
-    output = run_program(inner, arguments, stdin)
+    output = run_program(inner, arguments, stdin) if node.words else Output(stdin.text)  # as in `$(< file)`
     output.inputs |= inputs
     if inner is not sh and arguments[:1] == ["read"]:
         run_program(sh, arguments, stdin)
@@ -1425,6 +1484,9 @@ def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
     if not words:
         return Output("")
     sh.budget.spend(len(words))
+    if "/" in words[0] and sh.path(words[0]) in sh.written:  # a script that this same command wrote
+        line = sh.written[sh.path(words[0])].text()[:200].partition("\n")[0]
+        return run_program(sh.fork(), [*(line[2:].split() if line.startswith("#!") else ["sh"]), *words], stdin)
     if words[0] in sh.functions:
         return call_function(sh, words, stdin)
     sh.plan.programs += 1
@@ -1443,11 +1505,12 @@ def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
 
 def call_function(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
     inner = sh.fork()
-    inner.variables["@"] = list(words[1:])
+    inner.variables["@"], inner.locals = list(words[1:]), {"@"}
     inner.functions = {name: body for name, body in sh.functions.items() if name != words[0]}  # no recursion
     sh.budget.spend(len(sh.functions))
     output = run_node(inner, sh.functions[words[0]], stdin)
-    sh.cwd, sh.variables = inner.cwd, {**inner.variables, "@": sh.variables["@"]}
+    sh.cwd = inner.cwd
+    sh.variables.update({name: value for name, value in inner.variables.items() if name not in inner.locals})
     return output
 
 
@@ -1481,11 +1544,24 @@ def stop_flow(sh: Shell, run: Run) -> Output:
     return Output("")
 
 
-def forget_variables(sh: Shell, run: Run) -> Output:
-    """`read`, `unset`, `shift` and the like."""
-    for name in ["@"] if run.name in ("shift", "set") else run.words:
-        sh.variables[name] = ["" if run.name == "unset" else UNKNOWN]
+def set_variables(sh: Shell, run: Run) -> Output:
+    """`read`, `unset`, `shift`, `set` and the like."""
+    if run.name == "shopt":
+        sh.globstar = run.words[:1] == ["-s"] if "globstar" in run.words else sh.globstar
+    elif run.name == "set" and Args(run.words, "-o").operands and not run.words[0].startswith("+"):
+        sh.variables["@"] = run.words[1:] if run.words[0] == "--" else [UNKNOWN]
+    elif run.name in ("mapfile", "readarray") and run.words:
+        sh.variables[run.words[-1]] = run.stdin.text().splitlines()[: MAX_FILES + 1]
+    elif run.name != "set":
+        for name in ["@"] if run.name == "shift" else run.words:
+            sh.variables[name] = ["" if run.name == "unset" else UNKNOWN]
     return Output("")
+
+
+FILE_TESTS: dict[str, Callable[[str], bool]] = {
+    "-e": os.path.exists, "-r": os.path.exists, "-f": os.path.isfile, "-d": os.path.isdir, "-L": os.path.islink,
+    "-s": lambda path: os.path.exists(path) and os.path.getsize(path) > 0,
+}  # fmt: skip
 
 
 def evaluate_test(sh: Shell, run: Run) -> Output:
@@ -1497,7 +1573,9 @@ def evaluate_test(sh: Shell, run: Run) -> Output:
         return Output("")
     if len(words) == 3 and words[1] in ("=", "==", "!=") and not re.search(r"[*?[]", words[2]):
         return Output("", ((words[0] == words[2]) != (words[1] == "!=")) != negated)
-    check = {"-e": os.path.exists, "-f": os.path.isfile, "-d": os.path.isdir}.get(words[0]) if len(words) == 2 else None
+    if len(words) == 2 and words[0] in ("-z", "-n"):
+        return Output("", (bool(words[1]) == (words[0] == "-n")) != negated)
+    check = FILE_TESTS.get(words[0]) if len(words) == 2 else None
     changed = sh.plan.opaque or sh.plan.git or sh.plan.sweeps or sh.made
     path = sh.path(words[1]) if check else ""
     if not check or not path or changed or (key_of(real_path(path)), HELD) in sh.plan.effects:
@@ -1514,7 +1592,7 @@ def echo(_sh: Shell, run: Run) -> Output:
 def printf(sh: Shell, run: Run) -> Output:
     form, *values = (run.words[1:] if run.words[:1] == ["--"] else run.words) or [""]
     if form == "-v":
-        return forget_variables(sh, Run(["read", *values[:1]], run.stdin))
+        return set_variables(sh, Run(["read", *values[:1]], run.stdin))
 
     def text() -> str:
         pieces = unescape(form).split("%s")
@@ -1595,6 +1673,7 @@ def wrapper(valued: str = "", skip: int = 0, verbs: str = "", folder: str = "", 
         inner, words = sh.fork(), args.operands[skip:]
         if args.has(folder):
             inner.cwd = sh.path(args.value(folder))
+        words = ["sh", *words] if run.name == "flock" and words[:1] == ["-c"] else words
         while words and run.name in ("env", "sudo") and "=" in words[0]:
             assign(inner, [(TEXT, words.pop(0), False)])
         return run_program(inner, words, run.stdin)
@@ -1610,7 +1689,7 @@ def wrapper(valued: str = "", skip: int = 0, verbs: str = "", folder: str = "", 
 CODE_CALLS = {
     name: how
     for how, names in {
-        READ: "readFile",
+        READ: "readFile require",
         REPLACE: "writeFile createWriteStream truncate",
         EDIT: "appendFile",
         REMOVE: "remove unlink rmtree rm",
@@ -1655,18 +1734,32 @@ def code_does(sh: Shell, how: str, values: Sequence[object]) -> None:
         sh.saves(name, Output(), append=how == EDIT or sh.path(name) in sh.inputs)
 
 
+def text_of(value: object) -> str:
+    return str(value) if isinstance(value, (str, int)) else UNKNOWN
+
+
+def filled(form: str, slot: str, values: Sequence[object]) -> str | None:
+    """A format string that has only plain slots, with its values in them."""
+    pieces = re.split(slot, form)
+    if len(pieces) != len(values) + 1 or re.search("[%{]", "".join(pieces)):
+        return None
+    return "".join(piece[:5000] + text_of(value)[:5000] for piece, value in zip(pieces, [*values, ""]))
+
+
 class PathValue(str):
     """The text of a `pathlib.Path`."""
 
 
 class PythonReader:
-    """Values are strings, paths, lists of values, or None for anything else."""
+    """Values are strings, paths, whole numbers, truth values, lists and dicts of values, or None for anything else."""
 
     def __init__(self, sh: Shell, argv: list[str]) -> None:
         self.sh = sh
         self.names: dict[str, Any] = {"sys.argv": argv}
         self.imports = {name: name for name in ("os", "shutil", "sys", "pathlib")}
         self.functions: dict[str, ast.FunctionDef] = {}
+        self.picking = False  # inside a loop over files found by a glob
+        self.skipping = False  # the rest of this round of the loop does not run
 
     def read(self, code: str) -> None:
         import ast
@@ -1684,7 +1777,7 @@ class PythonReader:
         self.sh.budget.spend(3)
         visit = getattr(self, "visit_" + type(node).__name__.lower(), self.visit_children)
         result = visit(node)
-        self.sh.budget.spend(len(result) // 16 if result else 0)
+        self.sh.budget.spend(len(result) // 16 if isinstance(result, (str, list)) else 0)
         return result
 
     def visit_children(self, node: Any) -> None:
@@ -1694,7 +1787,9 @@ class PythonReader:
             self.value(child)
 
     def visit_constant(self, node: Any) -> Any:
-        return node.value.replace("\ufffd", UNKNOWN) if isinstance(node.value, str) else None
+        if isinstance(node.value, str):
+            return node.value.replace("\ufffd", UNKNOWN)
+        return node.value if isinstance(node.value, int) and abs(node.value) < MB else None
 
     def visit_name(self, node: Any) -> Any:
         return self.names.get(node.id)
@@ -1710,21 +1805,25 @@ class PythonReader:
 
     def visit_joinedstr(self, node: Any) -> Any:
         pieces = [
-            self.value(getattr(piece, "value", None) if hasattr(piece, "conversion") else piece)
+            self.value(piece.value if hasattr(piece, "conversion") and not piece.format_spec else piece)
             for piece in node.values
         ]
-        return "".join(piece if isinstance(piece, str) else UNKNOWN for piece in pieces)
+        return "".join(map(text_of, pieces))
 
     def visit_binop(self, node: Any) -> Any:
         left, right, operator = self.value(node.left), self.value(node.right), type(node.op).__name__
+        if isinstance(left, str) and operator == "Mod":
+            return filled(left, "%[sd]", right if isinstance(right, list) else [right])
         if not isinstance(left, str) or not isinstance(right, str):
             return None
         return {"Add": left + right, "Div": PathValue(os.path.join(left, right))}.get(operator)
 
     def visit_attribute(self, node: Any) -> Any:
         owner = self.value(node.value)
-        if isinstance(owner, PathValue) and node.attr == "parent":
-            return PathValue(os.path.dirname(owner) or ".")
+        if isinstance(owner, PathValue):
+            folder, name = os.path.split(owner)
+            stem, suffix = os.path.splitext(name)
+            return {"parent": PathValue(folder or "."), "name": name, "stem": stem, "suffix": suffix}.get(node.attr)
         return self.names.get(self.dotted(node))
 
     def visit_subscript(self, node: Any) -> Any:
@@ -1767,22 +1866,57 @@ class PythonReader:
     def visit_withitem(self, node: Any) -> None:
         self.bind(node.optional_vars, self.value(node.context_expr))
 
-    def visit_for(self, node: Any) -> None:
-        items = self.value(node.iter)
+    def each(self, target: Any, items: Any, body: Sequence[Any]) -> list[Any]:
+        """In a loop over many files, a test that cannot be worked out is what picks among them, and is not guessed."""
+        outer, values = self.picking, []
         for item in items if isinstance(items, (list, dict)) else [None]:
-            self.bind(node.target, item)
-            for statement in node.body:
-                self.value(statement)
+            self.picking, self.skipping = outer or isinstance(item, PathValue), False
+            self.bind(target, item)
+            values.append(self.block(body))
+        self.picking, self.skipping = outer, False
+        return values
 
-    def visit_comprehension(self, node: Any) -> None:
-        self.value(node.iter)
-        self.bind(node.target, None)
+    def block(self, nodes: Sequence[Any]) -> Any:
+        value = None
+        for node in nodes:
+            value = None if self.skipping else self.value(node)
+        return value
 
-    def visit_listcomp(self, node: Any) -> None:
-        for child in (*node.generators, node.elt):
-            self.value(child)
+    def visit_for(self, node: Any) -> None:
+        self.each(node.target, self.value(node.iter), node.body)
+
+    def visit_listcomp(self, node: Any) -> Any:
+        loop = node.generators[0]
+        items = self.value(loop.iter)
+        return self.each(loop.target, None if loop.ifs or node.generators[1:] else items, [node.elt])
 
     visit_generatorexp = visit_setcomp = visit_listcomp
+
+    def visit_if(self, node: Any) -> None:
+        holds = self.value(node.test)
+        if isinstance(holds, bool):
+            self.block(node.body if holds else node.orelse)
+        elif self.picking:
+            self.skipping = True
+        else:
+            for branch in node.body, node.orelse:
+                self.block(branch)
+                self.skipping = False
+
+    def visit_continue(self, node: Any) -> None:
+        self.skipping = True
+
+    def visit_unaryop(self, node: Any) -> Any:
+        value = self.value(node.operand)
+        return not value if isinstance(value, bool) and type(node.op).__name__ == "Not" else None
+
+    def visit_compare(self, node: Any) -> Any:
+        left, right, *_ = (self.value(side) for side in (node.left, *node.comparators))
+        if not isinstance(left, str) or not isinstance(right, str) or UNKNOWN in left + right:
+            return None
+        self.sh.budget.spend(len(right) // 256)
+        results = {"Eq": left == right, "NotEq": left != right, "In": left in right, "NotIn": left not in right}
+        return results.get(type(node.ops[0]).__name__)
 
     def dotted(self, node: Any) -> str:
         if hasattr(node, "attr"):
@@ -1796,20 +1930,25 @@ class PythonReader:
         module, _, last = name.rpartition(".")
         values = [self.value(argument) for argument in node.args]
         named = {keyword.arg: self.value(keyword.value) for keyword in node.keywords}
-        if isinstance(owner, PathValue):
+        if isinstance(owner, PathValue) and not last.endswith("with"):
             return self.path_method(owner, last, values, named)
+        if isinstance(owner, str):
+            return self.text_method(owner, last, values)
         if isinstance(owner, dict) and last == "items":
             return [list(pair) for pair in owner.items()]
         if name in self.functions:
             self.call_function(name, values, named)
         elif name in ("open", "io.open", "codecs.open"):
             self.open(values or [named.get("file")], named)
-        elif name in ("fileinput.input", "fileinput.FileInput") and "inplace" in named:
+        elif name in ("fileinput.input", "fileinput.FileInput") and named.get("inplace"):
             files = (values or [named.get("files")])[0]
             for file in files if isinstance(files, list) else [files]:
                 code_does(self.sh, EDIT, [file])
         elif module in ("os", "shutil") and last in CODE_CALLS:
             code_does(self.sh, CODE_CALLS[last], values)
+        elif name == "os.system" or (module == "subprocess" and values):
+            command = values[0] if values and isinstance(values[0], list) else ["sh", "-c", *values[:1]]
+            run_program(self.sh.fork(), ["env", "-C", text_of(named.get("cwd", ".")), *map(text_of, command)], Output())
         elif name == "os.chdir":
             self.sh.cwd = self.sh.path(values[0]) if values and isinstance(values[0], str) else ""
         elif name in ("sorted", "list") and values and isinstance(values[0], list):
@@ -1820,6 +1959,8 @@ class PythonReader:
 
     def made_from(self, name: str, texts: list[str]) -> Any:
         joined_up = os.path.join(*texts or ["."])
+        if name in ("os.path.exists", "os.path.isfile"):
+            return self.path_method(PathValue(joined_up), "exists", [], {})
         if name == "glob.glob":
             return self.globbed("", joined_up)
         if name in ("os.getenv", "os.environ.get"):
@@ -1833,12 +1974,22 @@ class PythonReader:
     def globbed(self, folder: str, pattern: str) -> list[PathValue]:
         return [PathValue(name) for name in deep_glob(self.sh, os.path.join(folder, pattern))]
 
+    def text_method(self, text: str, method: str, values: list[Any]) -> Any:
+        if method == "format":
+            return filled(text, r"\{\}", values)
+        if method in ("startswith", "endswith") and values and isinstance(values[0], str) and UNKNOWN not in text:
+            return getattr(text, method)(values[0])
+        return None
+
     def path_method(self, path: PathValue, method: str, values: list[Any], named: dict[str, Any]) -> Any:
         text = values[0] if values and isinstance(values[0], str) else UNKNOWN
         if method == "open":
             self.open([path, *values], named)
         elif method in PATH_METHODS:
             code_does(self.sh, PATH_METHODS[method], [path, *values])
+            return self.sh.content(path).text() if method == "read_text" and self.picking else None
+        elif method in ("exists", "is_file"):
+            return self.sh.exists(path) if self.sh.path(path) else None
         elif method in ("glob", "rglob"):
             return self.globbed(path, text if method == "glob" else "**/" + text)
         elif method == "expanduser":
@@ -1856,9 +2007,9 @@ class PythonReader:
         function, outer = self.functions.pop(name), self.names  # taken out while it runs, so it cannot recur
         parameters = [parameter.arg for parameter in function.args.args]
         self.sh.budget.spend(len(outer))
-        self.names = {**outer, **dict.fromkeys(parameters), **dict(zip(parameters, values)), **named}
-        for statement in function.body:
-            self.value(statement)
+        defaults = dict(zip(reversed(parameters), map(self.value, reversed(function.args.defaults))))
+        self.names = {**outer, **dict.fromkeys(parameters), **defaults, **dict(zip(parameters, values)), **named}
+        self.block(function.body)
         self.functions[name], self.names = function, outer
 
 
@@ -1871,7 +2022,7 @@ class NodeReader:
     )
 
     def __init__(self, sh: Shell, argv: list[str]) -> None:
-        self.sh, self.at = sh, 0
+        self.sh, self.at, self.argv = sh, 0, argv
         self.tokens: list[str] = []
         self.names: dict[str, str] = {}
 
@@ -1898,6 +2049,9 @@ class NodeReader:
         if token[0] in "'\"`":
             text = unescape(token[1:-1][:5000])
             return re.sub(r"\$\{([^}]*)\}?", lambda found: self.named(found[1]), text) if token[0] == "`" else text
+        if token == "process.argv" and self.accept("["):
+            index, self.at = "".join(self.tokens[self.at : self.at + 1]), self.at + 2
+            return {str(at): word for at, word in enumerate(self.argv[:9])}.get(index, UNKNOWN)
         if self.accept("=") or self.accept("of") or self.accept("=>"):
             self.names[token] = self.expression() if self.tokens[self.at - 1] == "=" else UNKNOWN
         elif self.accept("("):
@@ -1907,7 +2061,9 @@ class NodeReader:
     def named(self, name: str) -> str:
         if name.startswith("process.env."):
             return self.sh.value(name[12:])
-        return self.names.get(name, UNKNOWN)
+        value = self.names.get(name, UNKNOWN)
+        self.sh.budget.spend(len(value) // 16)
+        return value if len(value) < 1000 else UNKNOWN
 
     def call(self, name: str) -> str:
         values = [] if self.accept(")") else [self.expression()]
@@ -1916,26 +2072,13 @@ class NodeReader:
         closed = not values or self.accept(")")
         owner, _, last = name.rpartition(".")
         how = CODE_CALLS.get(last.removesuffix("Sync"))
-        if how and (last.endswith(("Sync", "File", "Stream")) or owner.startswith("fs")):
+        if how and (last.endswith(("Sync", "File", "Stream")) or owner.startswith(("fs", "promises")) or how == READ):
             code_does(self.sh, how, values)
         elif name == "process.chdir":
             self.sh.cwd = self.sh.path("".join(values))
         elif closed and name in ("path.join", "path.resolve", "join", "resolve", "process.cwd"):
             return os.path.join(*values or ["."])
         return UNKNOWN
-
-
-def deep_glob(sh: Shell, pattern: str) -> list[str]:
-    """A glob as programs expand it, where `**` crosses folders."""
-    folder, deep, rest = pattern.partition("**/")
-    if UNKNOWN in pattern or not deep:
-        return glob_paths(sh, pattern)
-    return [
-        base + name
-        for base in (glob_paths(sh, folder) if folder else [""])
-        for name in files_beneath(sh.path(base or "."), sh.budget)
-        if matches("/" + name, "*/" + rest)
-    ]
 
 
 def interpreter(reader: type[PythonReader | NodeReader], inline: str, valued: str) -> Program:
@@ -1953,7 +2096,7 @@ def interpreter(reader: type[PythonReader | NodeReader], inline: str, valued: st
             raise Unchecked("an inline script that is too long")
         inner = sh.fork()
         inner.inputs = set()
-        reader(inner, ["-c", *argv] if args.has(inline) else argv).read(code)
+        reader(inner, [run.name, *argv] if args.has(inline) or reader is NodeReader else argv).read(code)
         sh.plan.opaque = True
         output = Output()
         output.inputs = inner.inputs | run.stdin.inputs
@@ -1972,16 +2115,6 @@ def own_command(sh: Shell, run: Run) -> None:
 # ======================================================================================================================
 
 
-def shown(sh: Shell, names: Sequence[str], stdin: Output, whole: bool = False) -> Output:
-    """The output of a program that displays files, or else its input."""
-    sources = [stdin if name == "-" else sh.content(name) for name in names or ["-"]]
-    source = joined(sources)
-    output = Output(source.text if whole else UNKNOWN)
-    output.inputs = set(source.inputs)
-    output.shows = [*source.shows, *(sh.path(name) for name in names if name != "-")]
-    return output
-
-
 def viewer(valued: str = "") -> Program:
     return lambda sh, run: shown(sh, Args(run.words, valued).operands, run.stdin, whole=run.name == "cat")
 
@@ -1995,8 +2128,10 @@ def file_tool(
         args = Args(run.words, f"{valued} {output}")
         if args.has(unless) or (needs and not args.has(needs)):
             return
-        result = shown(sh, args.operands[: skip or None], run.stdin)
+        result = shown(sh, args.operands if output else args.operands[:skip], run.stdin)
         for name in args.values(output) if output else args.operands[skip:]:
+            if name == "-":
+                continue
             if how == REPLACE:
                 sh.saves(name, result)
             else:
@@ -2037,7 +2172,11 @@ def copy_files(sh: Shell, run: Run) -> None:
     args = Args(run.words, valued)
     folder = args.value("-t --target-directory")
     sources, target = (args.operands, folder + "/") if folder else (args.operands[:-1], "".join(args.operands[-1:]))
-    keeps = args.has("-n --no-clobber") or (run.name == "ln" and not args.has("-f --force"))
+    keeps = (
+        args.has("-n --no-clobber")
+        or args.value("--update").startswith("none")
+        or (run.name == "ln" and not args.has("-f --force"))
+    )
     deep = run.name == "mv" or (run.name == "cp" and args.has("-r -R -a --recursive --archive"))
     exact = args.has("-T --no-target-directory") or (run.name == "ln" and args.has("-n"))
     for source in sources:
@@ -2079,7 +2218,7 @@ def sed(sh: Shell, run: Run) -> Output | None:
     words = list(run.words)
     for at in reversed(range(1, min(len(words), 20))):  # macOS: `-i ''` and `-i .bak`
         if re.fullmatch(r"-[a-zA-Z]*i", words[at - 1]) and re.fullmatch(r"|\.\w+", words[at]):
-            del words[at]
+            words[at : at + 1] = [words[at]] if sh.exists(words[at]) else []
     args = Args(words, "-e -f -l -i? --expression --file")
     scripts = args.values("-e --expression")
     names = args.operands if scripts or args.has("-f --file") else args.operands[1:]
@@ -2250,7 +2389,8 @@ def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = ""
         def covers(name: str) -> bool:
             return name.endswith(endings) and not matches_any(name, filter(None, excluded))
 
-        for operand in args.operands or default.split():
+        crate = os.path.dirname(args.value("--manifest-path"))
+        for operand in args.operands or ([crate] if crate else default.split()):
             for pattern in expand_braces(operand.removesuffix("/..."), sh.budget):
                 for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
                     sh.changes(EDIT, name, covers=covers)
@@ -2351,7 +2491,7 @@ class Find:
 def find(sh: Shell, run: Run) -> Output:
     search = Find(sh, run.words)
     commands = [Run(term[1:], run.stdin) for term in search.terms if term[0].startswith("-exec") and term[1:]]
-    writers = [command for command in commands if command.name not in (*HARMLESS, "grep", "cat", "head", "echo")]
+    writers = [command for command in commands if command.name not in (*HARMLESS, "grep", "cat", "head", "echo", "ls")]
     changes = ["-delete"] in search.terms or any(program_for(sh, command) for command in writers)
     sh.plan.opaque = sh.plan.opaque or changes or bool(writers)
     if not search.known or len(commands) > 1:  # the first command may be a test that decides the second
@@ -2374,31 +2514,75 @@ def find(sh: Shell, run: Run) -> Output:
     return output
 
 
+RG_TYPES = {
+    "rust": "rs",
+    "python": "py",
+    "markdown": "md",
+    "ts": "{ts,tsx}",
+    "js": "{js,jsx,mjs}",
+    "yaml": "{yaml,yml}",
+}
+
+
 def grep(sh: Shell, run: Run) -> Output | None:
-    """`grep -l` and `rg -l` list the files that hold the plain text in the pattern; the pattern itself is never run."""
+    """As a filter of a known list, or with -l. A pattern is never run: only the plain text in it is looked for."""
     valued = "-e -f -m -A -B -C --regexp --include --exclude --exclude-dir"
     args = Args(run.words, valued + (" -g -t -T -r --glob --type" if run.name == "rg" else ""))
-    if not args.has("-l --files-with-matches") or args.has("-v -f -T"):
+    patterns = args.values("-e --regexp") or args.operands[:1]
+    roots = args.operands[0 if args.has("-e --regexp") else 1 :]
+    fold = str.lower if args.has("-i -S --ignore-case --smart-case") else str
+    needles = [fold(needle) for text in patterns for needle in plain_texts(text, args.has("-F"))]
+
+    def holds(text: str) -> bool:
+        sh.budget.spend(len(needles) * (len(text) // 4096 + 1))
+        return any(needle in fold(text) for needle in needles) != args.has("-v")
+
+    if args.has("-f -T") or UNKNOWN in "".join(needles):
         return None
-    patterns = args.values("-e --regexp")
-    roots = args.operands[0 if patterns else 1 :] or ["."]
-    globs = [g for glob in args.values("--include -g --glob") for g in expand_braces(glob, sh.budget)]
-    wanted = [glob for glob in globs if not glob.startswith("!")] + ["*." + kind for kind in args.values("-t --type")]
+    if args.has("-l --files-with-matches") and not args.has("-v"):
+        names = searched_files(sh, roots or ["."], args, deep=run.name == "rg" or args.has("-r -R --recursive"))
+        return Output(lambda: "".join(name + "\n" for name in names if holds(sh.read(sh.path(name)))))
+    if roots or {name for name, _ in args.options} - {"-v", "-i", "-e", "-E", "-F"}:
+        return None
+    output = Output(
+        lambda: "".join(line for line in run.stdin.text().splitlines(True) if UNKNOWN in line or holds(line))
+    )
+    output.inputs = set(run.stdin.inputs)
+    return output
+
+
+def searched_files(sh: Shell, roots: list[str], args: Args, deep: bool) -> Iterator[str]:
+    given = args.values("--include -g --glob") + ["*." + RG_TYPES.get(kind, kind) for kind in args.values("-t --type")]
+    globs = [glob for text in given for glob in expand_braces(text, sh.budget)]
+    wanted = [glob for glob in globs if not glob.startswith("!")]
     unwanted = args.values("--exclude --exclude-dir") + [glob[1:] for glob in globs if glob.startswith("!")]
-    needles = [n.lower() for text in patterns or args.operands[:1] for n in plain_texts(text, args.has("-F"))]
+    for root in roots:
+        inside = files_beneath(sh.path(root), sh.budget) if deep else ()
+        for name in (f"{root.rstrip('/')}/{name}" for name in inside) if sh.is_folder(root) else [root]:
+            sh.budget.spend(len(globs))
+            if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted):
+                yield name
 
+
+def ls(sh: Shell, run: Run) -> Output:
     def listing() -> str:
-        deep = run.name == "rg" or args.has("-r -R --recursive")
-        names = [root for root in roots if not sh.is_folder(root)]
-        for root in filter(sh.is_folder, roots if deep else ()):
-            names += [f"{root.rstrip('/')}/{name}" for name in files_beneath(sh.path(root), sh.budget)]
-        names = [
-            name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)
-        ]
-        texts = ((name, sh.read(sh.path(name)).lower()) for name in names)
-        return "".join(name + "\n" for name, text in texts if any(needle in text for needle in needles))
+        args = Args(run.words)
+        names = [name for word in args.operands or ["."] for name in glob_paths(sh, word)]
+        if {name for name, _ in args.options} - {"-1", "-d"} or UNKNOWN in "".join(args.operands):
+            return UNKNOWN
+        if any(map(sh.is_folder, names)) and not args.has("-d"):
+            inside = entries_of(sh.path(names[0]), sh.budget)
+            names = [entry.name for entry in inside if entry.name[0] != "."] if len(names) == 1 else [UNKNOWN]
+        return "".join(name + "\n" for name in names)
 
-    return Output(UNKNOWN if UNKNOWN in "".join(needles) else listing)
+    return Output(listing)
+
+
+def seq(_sh: Shell, run: Run) -> Output:
+    if not 0 < len(run.words) < 3 or not all(word.isdecimal() and len(word) < 4 for word in run.words):
+        return Output()
+    start, end = map(int, ["1", *run.words][-2:])
+    return Output(lambda: "".join(f"{number}\n" for number in range(start, end + 1)))
 
 
 def plain_texts(pattern: str, fixed: bool) -> list[str]:
@@ -2411,11 +2595,11 @@ def plain_texts(pattern: str, fixed: bool) -> list[str]:
 
 def xargs(sh: Shell, run: Run) -> Output | None:
     args = Args(run.words, "-I -i? -n -d -P -L -s -a --max-args --delimiter --max-procs", in_order=True)
-    if not args.operands or args.has("-a") or not program_for(sh, Run(args.operands, run.stdin)):
+    if not args.operands or not program_for(sh, Run(args.operands, run.stdin)):
         return run_program(sh, args.operands, Output()) if args.operands else None
     if args.operands[0] in ("grep", "rg", "cat", "head", "tail", "echo") and "-l" not in args.operands:
         return None
-    text = run.stdin.text()
+    text = (sh.content(args.value("-a")) if args.has("-a") else run.stdin).text()
     items = text.splitlines() if args.has("-I -i -0 --null -d --delimiter") else text.split()
     if not args.has("-I -i"):
         return run_program(sh, args.operands + items, Output()) if items else None
@@ -2459,6 +2643,7 @@ def git_listing(sh: Shell, verb: str, words: list[str]) -> Output:
 # Services: which ones a command starts or stops
 # ======================================================================================================================
 
+EVERY_SERVICE = "service:all"  # as pm2 and supervisorctl spell it
 SERVICE_VERBS = {
     verb: how
     for how, verbs in {
@@ -2470,13 +2655,19 @@ SERVICE_VERBS = {
 }
 
 
-def add_service(sh: Shell, verb: str, names: Iterable[str]) -> None:
+def add_service(sh: Shell, verb: str, names: Iterable[str], manager: str = "") -> None:
     for name in names if verb in SERVICE_VERBS else ():
         if name and UNKNOWN not in name and len(name) < 200 and len(sh.plan.effects) < MAX_FILES:
             key = "service:" + name.removesuffix(".service")
             effect = Effect(SERVICE_VERBS[verb], key, key)
-            effect.position = sh.plan.programs
+            effect.position, effect.manager = sh.plan.programs, manager
             add_effect(sh.plan, effect)
+            if effect.how != STOP:  # judged apart, since the same command may stop it again
+                add_object(sh.plan, STOPPED, key, key, [EVERY_SERVICE] if manager else []).manager = manager
+
+
+def signals_only(args: Args) -> bool:
+    return args.operand(0) == "kill" and not re.search("^$|KILL|TERM|9|15", args.value("-s --signal"))
 
 
 def service_manager(valued: str = "", unless: str = "") -> Program:
@@ -2490,7 +2681,9 @@ def service_manager(valued: str = "", unless: str = "") -> Program:
         names = args.values("--name") or args.operands[1:]
         if run.name == "launchctl":  # a label, a domain and label, or the path of a property list
             names = [os.path.basename(name).removesuffix(".plist") for name in names[-1:]]
-        add_service(sh, "" if args.has(unless) else verb, names)
+        verb = "restart" if (run.name, verb) == ("pm2", "reload") else verb
+        if not args.has(unless) and not signals_only(args):
+            add_service(sh, verb, names, run.name if run.name in ("pm2", "supervisorctl") else "")
 
     return manage
 
@@ -2498,25 +2691,27 @@ def service_manager(valued: str = "", unless: str = "") -> Program:
 def docker(sh: Shell, run: Run) -> None:
     outer = Args(run.words, "-H -c -l --host --context --config --log-level", in_order=True)
     words = outer.operands[outer.operands[:1] == ["container"] :]
-    if outer.has("-H --host"):
+    if outer.has("-H --host") or "DOCKER_HOST" in sh.variables:
         return
     if words[:1] == ["compose"]:
         compose(sh, Run(words, run.stdin))
         return
     args = Args(words, "-t -s --time --timeout --signal --name" if words[:1] != ["run"] else "--name")
     verb = "stop" if args.operand(0) == "rm" and args.has("-f --force") else args.operand(0)
-    signals_only = verb == "kill" and not re.search("^$|KILL|TERM|9|15", args.value("-s --signal"))
-    add_service(sh, "" if signals_only else verb, args.values("--name") if verb == "run" else args.operands[1:])
+    if verb != "load" and not signals_only(args):
+        add_service(sh, verb, args.values("--name")[:1] if verb == "run" else args.operands[1:])
     sh.plan.opaque = sh.plan.opaque or verb in ("run", "exec", "cp")
 
 
 def compose(sh: Shell, run: Run) -> None:
     """The key is PROJECT/SERVICE, or the project alone for all of it: `db` of one project is not `db` of another."""
     valued = "-f -p -t --file --project-name --profile --env-file --project-directory --timeout --scale --rmi --pull"
-    args = Args(run.words, valued)
+    args = Args(run.words, valued + " --wait-timeout --exit-code-from --signal")
     folder = args.value("--project-directory") or os.path.dirname(args.value("-f --file")) or "."
-    project = args.value("-p --project-name") or os.path.basename(os.path.normpath(sh.path(folder) or UNKNOWN)).lower()
+    named = args.value("-p --project-name") or "".join(sh.lookup("COMPOSE_PROJECT_NAME") or [])
+    project = named or os.path.basename(os.path.normpath(sh.path(folder) or UNKNOWN)).lower()
     verb = "" if args.operand(0) == "run" or args.has("--dry-run") else args.operand(0)
+    verb = "stop" if verb == "rm" and args.has("-s --stop") else verb
     add_service(sh, verb, [f"{project}/{name}" for name in args.operands[1:]] or [project])
     sh.plan.opaque = sh.plan.opaque or args.operand(0) in ("run", "exec")
 
@@ -2564,7 +2759,7 @@ def program_table() -> dict[str, Program]:
         # The shell's own
         "cd pushd popd": change_folder,
         "exit return break continue": stop_flow,
-        "read unset shift mapfile readarray": forget_variables,
+        "read unset shift set shopt mapfile readarray": set_variables,
         "test [": evaluate_test,
         "true :": lambda sh, run: Output("", True),
         "false": lambda sh, run: Output("", False),
@@ -2573,6 +2768,7 @@ def program_table() -> dict[str, Program]:
         "pwd basename dirname realpath readlink": name_part,
         "mktemp": temporary_name,
         "eval": evaluate_words,
+        "trap": lambda sh, run: run_script(sh.fork(), run.words[0], Output()) if "EXIT" in run.words[1:] else None,
         "bash sh zsh dash ksh source .": run_shell,
         # Wrappers
         "env": wrapper("-u -C --unset --chdir", folder="-C --chdir"),
@@ -2591,6 +2787,8 @@ def program_table() -> dict[str, Program]:
         "head tail": viewer("-n -c --lines --bytes"),
         "nl": viewer("-b -n -s -w -v -i"),
         "find": find,
+        "ls": ls,
+        "seq": seq,
         "grep egrep rg": grep,
         # Writing
         "tee sponge": tee,
@@ -2639,6 +2837,8 @@ def program_table() -> dict[str, Program]:
         )),
         "gofmt goimports gofumpt": formatter(".go", needs="-w", valued="-r -local"),
         "go": subcommands(fmt=formatter(".go", unless="-n", default="*.go"), fix=formatter(".go", default="*.go")),
+        "deno": subcommands(fmt=formatter(WEB_FILES, default=".")),
+        "golangci-lint": subcommands(run=formatter(".go", needs="--fix", valued="-c", default=".")),
         "rustfmt": formatter(".rs"),
         "cargo": subcommands(
             fmt=formatter(".rs", unless="-p --package", default="."),
@@ -2692,8 +2892,12 @@ CMDLETS = {
     "copy-item cpi cp copy": ("copy", "path destination"),
     "move-item mi mv move": (MOVE, "path destination"),
     "rename-item rni ren": ("rename", "path newname"),
-    "set-location sl cd chdir push-location pushd": ("cd", "path"),
-    "pop-location popd": ("cd", ""),
+    "set-location sl cd chdir": ("cd", "path"),
+    "push-location pushd": ("pushd", "path"),
+    "pop-location popd": ("popd", ""),
+    "join-path": ("join", "path childpath more"),
+    "test-path": ("test", "path"),
+    "invoke-webrequest iwr invoke-restmethod irm": ("download", "uri"),
     "stop-service spsv": (STOP, "name"),
     "start-service sasv": (START, "name"),
     "restart-service": (RESTART, "name"),
@@ -2701,32 +2905,47 @@ CMDLETS = {
 SWITCHES = ("recurse", "force", "whatif", "append", "noclobber", "nonewline", "raw", "passthru", "confirm", "verbose",
             "notypeinformation", "wait", "nowait")  # fmt: skip
 PARAMETERS = ("path", "literalpath", "filepath", "destination", "newname", "name", "value", "itemtype", "encoding",
-              "filter", "include", "exclude", "variable")  # fmt: skip
+              "filter", "include", "exclude", "variable", "outfile", "childpath", "type")  # fmt: skip
+METHOD = "::"  # marks a .NET file method, whose first argument alone is a path
+
+
+FILE_METHODS = {"writeall": "set-content", "appendall": "add-content", "readall": "get-content", "delete": "del"}
 
 
 def run_powershell(sh: Shell, text: str) -> Output:
-    """Brackets only part statements: what they hold is read as if it ran, and its value is unknown."""
+    """What brackets hold is read as statements, and stands for the value of the last one."""
     if len(text) > MAX_COMMAND:
         raise Unchecked(f"a command longer than {MAX_COMMAND // MB} MB")
-    result = Output()
+    shows: list[str] = []
+    piped = Output()
     statements: list[list[str]] = [[]]
     for found in re.finditer(POWERSHELL_TOKEN, text + "\n"):
-        token = found.group()
-        sh.budget.spend(2)
+        token, current = found.group(), statements[-1]
+        sh.budget.spend(2 + len(statements))
         if token.lstrip("@") in ("(", "{"):
-            statements[-1].append(UNKNOWN)
-            statements.append([])
+            method = re.match(r"\[(?:system\.)?io\.file]::(\w+all|delete)", "".join(current[-1:])[:40].lower())
+            current.append(UNKNOWN)
+            statements.append([FILE_METHODS.get(method[1], "?"), METHOD] if method else [])
         elif token in (";", "|", "\n", "&&", "||", ")", "}"):
-            if not any(outer[:1] in (["function"], ["filter"]) for outer in statements[:-1]):
-                result.shows += powershell_statement(sh, statements[-1], result.inputs)
-            statements[-1] = []
+            output = Output() if any(map(is_passed_over, statements[:-1])) else powershell_statement(sh, current, piped)
+            shows += output.shows if token not in ("|", ")") else []
+            piped, statements[-1] = output if token == "|" else Output(), []
             if token in ")}" and len(statements) > 1:
                 statements.pop()
+                statements[-1][-1] = f"'{output.text()}'" if token == ")" and "'" not in output.text() else UNKNOWN
         elif not token.startswith(("#", "<#", "`\n", "`\r")):
-            statements[-1].append(token)
+            current.append(token)
         if len(statements) > MAX_NESTING:
             raise Unchecked(f"nested deeper than {MAX_NESTING}")
+    result = Output()
+    result.shows = shows
     return result
+
+
+def is_passed_over(opening: list[str]) -> bool:
+    """Whether the block after these tokens does not run."""
+    keyword, in_first = opening[0].lower(), len(opening) == 3
+    return keyword in ("function", "filter") or (keyword == "if" and opening[1:2] == [f"'{not in_first}'"])
 
 
 def powershell_word(sh: Shell, token: str) -> str:
@@ -2742,19 +2961,24 @@ def powershell_word(sh: Shell, token: str) -> str:
         variable = r"`(.)|\$(\{\w+\}|(?:env:)?\w*)" + ("()" if text.startswith('"') else r"([.\[])?")
         return re.sub(variable, value, text.strip('"'))
 
-    word = UNKNOWN if token.startswith("@") else re.sub(r"""'[^']*'|"(?:[^"`]|`.)*"|[^'"]+""", piece, token)
+    if token.startswith("@"):
+        return token[2:-2].strip("\r\n") if token.startswith("@'") else UNKNOWN
+    word = re.sub(r"""'[^']*'|"(?:[^"`]|`.)*"|[^'"]+""", piece, token)
     sh.budget.spend(len(word) // 16)
     return expand_text(sh, [(TEXT, word.replace("\\", "/"), False)])
 
 
-def powershell_statement(sh: Shell, tokens: list[str], read: set[str]) -> list[str]:
-    """Returns the files that it reads. `read` gathers them, since saving one of those is an edit."""
-    if tokens[1:2] == ["="] and tokens[0].startswith("$"):
-        plain = len(tokens) == 3 and tokens[2][0] in "'\"$"
-        sh.variables[tokens[0][1:].lower().removeprefix("env:")] = [
-            powershell_word(sh, tokens[2]) if plain else UNKNOWN
-        ]
-        tokens = tokens[2:]
+def powershell_statement(sh: Shell, tokens: list[str], piped: Output) -> Output:
+    operator = 2 if tokens[1:3] == ["+", "="] else 1
+    if tokens[operator : operator + 1] in (["="], ["in"]) and tokens[0].startswith("$"):
+        value = powershell_pipe(sh, tokens[operator + 1 :], piped).text()
+        sh.variables[tokens[0][1:].lower().removeprefix("env:")] = [value if tokens[1] == "=" else UNKNOWN]
+        return Output()
+    return powershell_pipe(sh, tokens, piped)
+
+
+def powershell_pipe(sh: Shell, tokens: list[str], piped: Output) -> Output:
+    """One element of a pipeline."""
     words: list[str] = []
     targets = []
     rest = iter(tokens[tokens[:1] == ["&"] :])
@@ -2763,17 +2987,28 @@ def powershell_statement(sh: Shell, tokens: list[str], read: set[str]) -> list[s
             words.append(powershell_word(sh, token))
         elif "&" not in token:
             targets.append((powershell_word(sh, next(rest, UNKNOWN)), token.endswith(">>")))
-    name = words[0].lower() if words and tokens[0][0] not in "'\"" else ""
-    row = next((row for names, row in CMDLETS.items() if name in names.split()), None)
-    shows = []
-    if row:
-        sh.plan.programs += 1
-        shows = run_cmdlet(sh, row[0], cmdlet_parameters(words[1:], row[1].split()), read)
-    elif name and name not in ("sort", "sleep", "echo", "ls"):  # aliases there, not the programs
-        run_program(sh, [word for word in words if word not in (",", "=")], Output())
+    is_value = len(tokens) == 1 and tokens[0][0] in "'\"$@"
+    output = Output(words[0]) if is_value and words else powershell_command(sh, words, piped)
     for target, appends in targets:
-        sh.does(EDIT if appends or sh.path(target) in read else REPLACE, target)
-    return [] if targets else shows
+        sh.saves(target, Output(), append=appends)
+    return Output() if targets else output
+
+
+def powershell_command(sh: Shell, words: list[str], piped: Output) -> Output:
+    name, rest = "".join(words[:1]).lower(), words[1:]
+    row = next((row for names, row in CMDLETS.items() if name in names.split()), None)
+    if name in ("-not", "!"):
+        return Output({"True": "False", "False": "True"}.get("".join(rest), UNKNOWN))
+    if name in ("select-object", "select", "out-string"):
+        return piped
+    if name == "sc" and "".join(rest[:1]) in ("query", "start", "stop", "config"):  # sc.exe, from PowerShell 6 on
+        add_service(sh, rest[0], [word.lower() for word in rest[1:2]])
+    elif row:
+        sh.plan.programs += 1
+        return run_cmdlet(sh, row[0], cmdlet_parameters(rest[1:2] if rest[:1] == [METHOD] else rest, row[1].split()))
+    elif name not in ("", "sort", "sleep", "echo", "ls", "if", "foreach", "try"):  # there, these are not programs
+        run_program(sh, [word for word in words if word not in (",", "=")], piped)
+    return Output()
 
 
 def cmdlet_parameters(words: list[str], positions: list[str]) -> dict[str, list[str]]:
@@ -2800,34 +3035,46 @@ def cmdlet_parameters(words: list[str], positions: list[str]) -> dict[str, list[
     return {**dict(zip(free, operands)), **given}
 
 
-def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]], read: set[str]) -> list[str]:
+def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]]) -> Output:
     if not {"whatif", "noclobber", "filter", "include", "exclude", "variable"}.isdisjoint(given):
-        return []
-    names = given.get("literalpath") or [n for path in given.get("path", []) for n in glob_paths(sh, path) or [path]]
-    target = (given.get("destination") or given.get("newname") or ["."])[0]
+        return Output()
+    paths = given.get("path", [])
+    if how == "join":
+        return Output("/".join(paths[:1] + given.get("childpath", [UNKNOWN])[:1] + given.get("more", [])))
+    names = given.get("literalpath") or [name for path in paths for name in glob_paths(sh, path) or [path]]
+    if how == "test":
+        return Output(str(sh.exists(names[0])) if len(names) == 1 and sh.path(names[0]) else UNKNOWN)
+    if how == READ:
+        sh.remembered.update(map(sh.path, names))
+        return shown(sh, names, Output())
     if how in (STOP, START, RESTART):
         add_service(sh, how, [name.lower() for name in given.get("name", [])])
-    elif how == "cd":
-        change_folder(sh, Run(["pushd", *names] if names else ["popd"], Output()))
-    elif how == READ:
-        read.update(map(sh.path, names))
-        return [sh.path(name) for name in names]
-    for name in names:
-        if how in (REPLACE, EDIT):
-            sh.does(EDIT if "append" in given or sh.path(name) in read else how, name)
-        elif how == REMOVE:
-            sh.changes(REMOVE, name, follow=False, covers=everything if "recurse" in given else None)
-        elif how == "rename":
-            transfer(sh, MOVE, name, os.path.join(os.path.dirname(name), target))
-        elif how in (MOVE, "copy"):
-            goal = into_folder(sh, name, target)
-            if how == "copy" or "force" in given or not sh.exists(goal):
-                transfer(sh, how, name, goal)
-        elif how == "new" and "".join(given.get("itemtype", [])).lower().startswith("d"):
+    elif how in ("cd", "pushd", "popd"):
+        change_folder(sh, Run([how, *names], Output()))
+    elif how == "download":
+        sh.does(REPLACE, "".join(given.get("outfile", [])))
+    else:
+        for name in names or ["."] * (how == "new"):
+            change_item(sh, how, name, given)
+    return Output()
+
+
+def change_item(sh: Shell, how: str, name: str, given: dict[str, list[str]]) -> None:
+    target = (given.get("destination") or given.get("newname") or ["."])[0]
+    if how in (REPLACE, EDIT):
+        sh.saves(name, Output(), append=how == EDIT or "append" in given)
+    elif how == REMOVE:
+        sh.changes(REMOVE, name, follow=False, covers=everything if "recurse" in given else None)
+    elif how == "new":
+        name = os.path.join(name, *given.get("name", []))
+        if "".join(given.get("itemtype", []) + given.get("type", [])).lower().startswith("d"):
             sh.made.add(sh.path(name))
-        elif how == "new" and ("force" in given or not sh.exists(name)):
-            sh.does(REPLACE, os.path.join(name, *given.get("name", [])))
-    return []
+        elif "force" in given or not sh.exists(name):
+            sh.saves(name, Output())
+    else:
+        goal = os.path.join(os.path.dirname(name), target) if how == "rename" else into_folder(sh, name, target)
+        if how == "copy" or (how == MOVE and "force" in given) or not sh.exists(goal):
+            transfer(sh, "copy" if how == "copy" else MOVE, name, goal)
 
 
 # ======================================================================================================================
@@ -2947,12 +3194,6 @@ class Repo:
     def move_head(self, commit: str) -> None:
         add_object(self.plan, HEAD, self.checkout.root, "checkout:" + key_of(self.checkout.root))
         self.tip, self.new_commits = (commit, 0) if commit else (self.tip, self.new_commits)
-
-
-def add_object(plan: Plan, row: str, name: str, key: str, others: Sequence[str] = ()) -> None:
-    effect = Effect(TOUCH, name, key)
-    effect.row, effect.claims, effect.others = row, False, others
-    add_effect(plan, effect)
 
 
 def git_add(repo: Repo, args: Args) -> None:
@@ -3293,14 +3534,17 @@ TOOLS = {
 # Hooks are not told whether an MCP tool writes. The first of these verbs in its name decides.
 MCP_VERBS = {
     READ: "read get view open show cat",
-    "": "list search find query retrieve fetch status diff log add comment upload attach post append review",
+    "": "list search find query retrieve fetch status diff log add comment upload attach post review check validate",
     REPLACE: "write create put save screenshot overwrite",
-    EDIT: "edit update patch replace insert set rename reformat format apply merge push transition deploy modify close",
+    EDIT: "edit update patch replace insert append reformat format apply modify",
+    CHANGE: "set close merge push transition deploy",  # never a local file
     REMOVE: "delete remove",
-    MOVE: "move",
+    MOVE: "move rename",
     "copy": "copy",
     SHELL: "execute run start exec",
 }
+PATH_WORDS = ("path", "paths", "file", "files", "filepath", "filename", "source", "destination")
+ID_WORDS = ("id", "ids", "iid", "key", "number")
 MCP_GIT = {  # the git command that a tool of the reference git server stands for, and the argument that it passes on
     "git_add": ("add", "files"), "git_commit": ("commit", ""), "git_checkout": ("checkout", "branch_name"),
     "git_reset": ("reset", ""),
@@ -3323,7 +3567,7 @@ def words_of(name: str) -> list[str]:
 def read_call(call: Call, plan: Plan) -> None:
     kind, given = TOOLS.get(call.tool), call.input
     if kind in FILE_HOWS:
-        path = os.path.expanduser(text_in(given, "file_path", "notebook_path", "path"))
+        path = from_home(text_in(given, "file_path", "notebook_path", "path"))
         add_file(plan, kind, absolute(path, call.cwd), follow=kind != REMOVE)
     elif kind:
         cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir") or ".", call.cwd)
@@ -3341,7 +3585,10 @@ def read_command(sh: Shell, kind: str, text: str) -> None:
     if kind == PATCH:
         read_agent_patch(sh, text)
         return
-    output = run_powershell(sh, text) if kind == POWERSHELL else run_script(sh, text, Output())
+    try:
+        output = run_powershell(sh, text) if kind == POWERSHELL else run_script(sh, text, Output())
+    except RecursionError:
+        raise Unchecked("nested too deeply") from None
     for path in output.shows[:MAX_FILES]:
         add_file(sh.plan, READ, path)
     for sweep in sh.plan.sweeps:
@@ -3358,10 +3605,7 @@ def read_mcp_call(sh: Shell, server: str, tool: str, given: dict[str, Any]) -> N
         sh.plan.git.append((sh.path(text_in(given, "repo_path") or "."), [verb, *texts_of(given.get(argument))], ""))
         return
     words = words_of(text_in(given, "method")) + words_of(tool)
-    verbs = ((word, how) for word in words for how, known in MCP_VERBS.items() if word in known.split())
-    verb, how = next(verbs, ("", ""))
-    if True in (given.get("dryRun"), given.get("dry_run")):
-        how = READ
+    how = mcp_meaning(words, given)
     sh.cwd = sh.path(text_in(given, "projectPath", "cwd") or ".")
     query = text_in(given, "query", "sql").lstrip()[:8].lower()
     paths = local_paths(sh, given)
@@ -3369,15 +3613,31 @@ def read_mcp_call(sh: Shell, server: str, tool: str, given: dict[str, Any]) -> N
         read_command(sh, PATCH, text_in(given, "input", "patch"))
     elif how == SHELL and not query:
         read_command(sh, SHELL, text_in(given, "command"))
-    elif paths and how in (MOVE, "copy"):
+    elif paths[1:] and how in (MOVE, "copy"):
         code_does(sh, how, paths)
-    elif paths and how:
+    elif paths and how in FILE_HOWS:
+        in_part = given.get("mode") == "append" or how == MOVE or (how == REMOVE and words[-1] in ("lines", "symbol"))
         for path in paths:
-            sh.does(EDIT if given.get("mode") == "append" else how, path, covers=everything if how == REMOVE else None)
-    elif how in (REPLACE, EDIT, REMOVE, MOVE, SHELL) and "comment" not in words:
+            sh.does(EDIT if in_part and how != READ else how, path, covers=everything if how == REMOVE else None)
+    elif how not in ("", READ, "copy") and {"comment", "append"}.isdisjoint(words):
         writes = query.startswith(("update", "delete", "alter", "drop", "truncate", "replace")) or not query
-        if writes and (verb != "create" or "update" in words):
+        if writes and ("create" not in words or "update" in words):
             add_remote(sh.plan, server, given)
+
+
+def mcp_meaning(words: list[str], given: dict[str, Any]) -> str:
+    """From the words of a tool's name. Of two verbs joined by "and", or with a `list` at the end, the last decides."""
+    words = words[words.index("and") + 1 :] if "and" in words else words
+    hows = [how for word in words for how, verbs in MCP_VERBS.items() if word in verbs.split()]
+    if (
+        not hows
+        or words[-1] in ("list", "info", "problems", "overview")
+        or True in map(given.get, ("dryRun", "dry_run"))
+    ):
+        return ""
+    if hows[0] == REPLACE and words[-1] in ("directory", "folder"):
+        return ""
+    return READ if words[-1] == "get" else hows[0]
 
 
 def local_paths(sh: Shell, given: dict[str, Any]) -> list[str]:
@@ -3385,28 +3645,24 @@ def local_paths(sh: Shell, given: dict[str, Any]) -> list[str]:
         return []
     paths = []
     for name in sorted(first(given, 100), key=lambda name: name.startswith(("dest", "new", "target"))):
-        words = set(words_of(name))
-        if words & {"path", "paths", "file", "files", "filepath", "filename", "source", "destination"}:
-            if name in ("projectPath", "name_path", "name_path_pattern", "entrypoint_path") or words & {"id", "key"}:
-                continue
-            here = bool(words & {"relative", "project", "filename"})
-            for path in map(os.path.expanduser, texts_of(given[name])):
-                if here or is_file_key(path.replace("\\", "/")) or sh.is_folder(os.path.dirname(path) or "."):
-                    paths.append(path)
+        words = words_of(name.replace("pathInProject", "projectFile")) or [""]
+        if name in ("projectPath", "name_path", "entrypoint_path") or words[-1] not in PATH_WORDS:
+            continue
+        here = not {"relative", "project", "filename"}.isdisjoint(words)
+        for path in map(from_home, texts_of(given[name])):
+            if here or is_file_key(path.replace("\\", "/")) or sh.is_folder(os.path.dirname(path) or "."):
+                paths.append(path)
     return paths
 
 
 def add_remote(plan: Plan, server: str, given: dict[str, Any]) -> None:
-    """The key is the server with the arguments that say which thing is meant."""
-    naming = {"id", "ids", "key", "number", "name", "names", "owner", "repo", "branch", "path", "filepath"}
-    values = [
-        text[:80]
-        for name in sorted(first(given, 100))
-        if naming & set(words_of(name)[-1:]) and not name.startswith("new")
-        for text in texts_of(given[name])[:5]
-    ]
-    if values:
-        key = f"mcp:{server}/{','.join(values)}"[:500]
+    """The key is the server with the arguments that say which thing is meant. Beside its id, a name is a new title."""
+    kinds = {name: words_of(name) or [""] for name in sorted(first(given, 100)) if not name.startswith("new")}
+    has_id = any(words[-1] in ID_WORDS and words[0] not in ("project", "cloud") for words in kinds.values())
+    naming = (*ID_WORDS, "owner", "repo", "branch", "path", "filepath", *(() if has_id else ("name", "names")))
+    target = ",".join(text for name, words in kinds.items() if words[-1] in naming for text in texts_of(given[name]))
+    if target:
+        key = f"mcp:{server}/{target if len(target) < 200 else target[:150] + checksum(ascii(target).encode())}"
         add_effect(plan, Effect(CHANGE, key, key))
 
 
@@ -3618,6 +3874,7 @@ class Flight(Row):
     table, keys = "flights", "actor, id"
     actor: int = 0
     id: str = ""
+    tick: int = 0
     at: float = 0
     due: float = 0  # when its files are next looked at without waiting for its end; 0 once it has ended
     began: int = 0  # by the disk's clock
@@ -3645,7 +3902,16 @@ class Pending(Row):
     mark: int = 0  # of its claim; for a read, its tick; 0 if it claims nothing
     saved: str = ""  # why a copy was made first: PEERS, LEFT, OUTSIDE or QUIET
     added: str = ""
+    manager: str = ""
     last: bool = True  # the last program of the call does it
+
+
+def pending_of(flight: Flight) -> list[Pending]:
+    return [Pending(**fields) for fields in json.loads(flight.pending)]
+
+
+def set_pending(flight: Flight, pending: Iterable[Pending]) -> None:
+    flight.pending = json.dumps([vars(item) for item in pending])
 
 
 class Told(Row):
@@ -3657,6 +3923,7 @@ class Told(Row):
     reason: str = ""
     mark: int = 0
     path: str = ""
+    at: float = 0
     calls: str = ""  # fingerprints of the calls denied for it before the model could see it
     unseen: int = 0
     waiting: int = 0  # the actor would like to hear when the resource is free
@@ -3681,6 +3948,7 @@ class Deed(Row):
     mark: int = 0
     at: float = 0
     why: str = ""
+    manager: str = ""
 
 
 TABLES = (State, Actor, Claim, View, Work, Flight, Told, Note, Deed)
@@ -3755,9 +4023,11 @@ def stale(effect: Effect, facts: Facts) -> Iterator[Conflict]:
 
 
 def stopped(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    for key in keys_around(effect.key):
+    for key in (*keys_around(effect.key), *effect.others):
         for deed in facts.deeds.get(key, ()):
             other = facts.actors[deed.actor]
+            if key == EVERY_SERVICE and deed.manager != effect.manager:
+                continue
             if other.session != facts.me.session and deed.at > facts.now - DAY:
                 conflict = Conflict(STOPPED, effect, other, deed.mark, deed.at, deed.why)
                 conflict.key = key
@@ -3768,8 +4038,6 @@ def plain_conflicts(effect: Effect, facts: Facts) -> Iterator[Conflict]:
     yield from held(effect, facts)
     if effect.how in (REPLACE, REMOVE):
         yield from stale(effect, facts)
-    elif effect.how in (START, RESTART):
-        yield from stopped(effect, facts)
 
 
 def uncommitted(effect: Effect, facts: Facts) -> Iterator[Conflict]:
@@ -3805,7 +4073,7 @@ def worked_in(effect: Effect, facts: Facts) -> Iterator[Conflict]:
 
 RULES: dict[str, Callable[[Effect, Facts], Iterator[Conflict]]] = {
     HELD: plain_conflicts, DISCARD: uncommitted, TAKE: uncommitted, REWRITE: held, HEAD: done_by_peer,
-    COMMIT: done_by_peer, STASH: wrong_stash, WORKTREE: worked_in,
+    COMMIT: done_by_peer, STASH: wrong_stash, WORKTREE: worked_in, STOPPED: stopped,
 }  # fmt: skip
 
 
@@ -3835,8 +4103,9 @@ def reason_to_save(effect: Effect, facts: Facts, own_output: Callable[[], bool])
         return PEERS
     if effect.how not in DESTROYS:
         return ""
-    if rows and rows[0].actor != facts.me.id:
-        return QUIET if rows[0].actor in facts.live or not rows[0].checkout else LEFT
+    for work in rows:
+        if work.actor != facts.me.id:
+            return QUIET if work.actor in facts.live or not work.checkout else LEFT
     if effect.row != HELD:
         return QUIET if effect.row == DISCARD else ""
     if (mine and (mine.digest == now.digest or mine.stamp == now.stamp)) or own_output():
@@ -3892,10 +4161,10 @@ class Ledger:
     def open(self, budget: Budget) -> None:
         """Called for each event, so that a resident server follows a ledger that was rebuilt."""
         self.budget = budget
-        status = status_of(self.path)
-        if not self.connection or not status or status.st_ino != self.inode:
+        is_new = not self.connection or self.has_moved()
+        if is_new:
             self.close()
-            if not status:
+            if not status_of(self.path):
                 os.makedirs(self.home, 0o700, exist_ok=True)
                 os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
             self.inode = os.lstat(self.path).st_ino
@@ -3907,6 +4176,8 @@ class Ledger:
             raise Unchecked("the ledger is from a newer release of Collision Guard; update this copy")
         if version < FORMAT:
             self.create()
+        if is_new or version < FORMAT:  # a schema read while the file was empty would make every table seem missing
+            self.run("SELECT 1 FROM sqlite_master LIMIT 1")
 
     def create(self) -> None:
         with self:
@@ -3941,8 +4212,9 @@ class Ledger:
         """SQLite's own timeout is per statement. After one long wait in vain, waits are short for half a minute, so
         that a stopped process holding the lock does not cost every call two seconds."""
         marker = self.home + "/busy"
-        gave_up = status_of(marker) if waits == 30 else None
-        if not self.budget.seconds() or (gave_up and abs(time.time() - gave_up.st_mtime) < 30):
+        marked, used = (status_of(marker), status_of(self.path)) if waits == 30 else (None, None)
+        gave_up = marked and used and used.st_mtime < marked.st_mtime and abs(time.time() - marked.st_mtime) < 30
+        if gave_up or not self.budget.seconds():
             if not gave_up:
                 touch(marker)
             raise Unchecked("the ledger is busy")
@@ -3958,19 +4230,41 @@ class Ledger:
                 self.run("COMMIT")
         finally:
             if self.connection and self.connection.in_transaction:
-                self.close() if failure is sqlite3.OperationalError else self.connection.rollback()
+                self.connection.rollback()
         for path in () if failure else self.afterwards:
             remove_file(path)
 
     def is_damaged(self, error: Exception) -> bool:
+        """Asked only after a fault. A busy, full or read-only ledger is not damaged."""
         if isinstance(error, (Unchecked, Refusal, OSError)) or not self.connection:
             return False
-        if type(error) is sqlite3.DatabaseError or re.search("no such (table|col)|already exists|format", str(error)):
-            return isinstance(error, sqlite3.Error)
         try:
-            return bool(self.run("PRAGMA quick_check(1)") != [("ok",)])
-        except (sqlite3.Error, Unchecked) as second:
-            return type(second) is sqlite3.DatabaseError
+            return self.run("PRAGMA integrity_check(1)") != [("ok",)] or not self.is_sound()
+        except sqlite3.OperationalError as second:
+            return bool(re.search("no such|decode|format", str(second)))
+        except Unchecked:
+            return False
+        except (sqlite3.DatabaseError, ValueError, TypeError):
+            return True
+
+    def is_sound(self) -> bool:
+        """What SQLite's own check cannot know: the tables, and the type of each value."""
+        for kind in TABLES:
+            texts = [annotation == "str" for annotation in kind.__annotations__.values()]
+            wrong = " OR ".join(
+                f"typeof({name}) {'!= ' if is_text else 'NOT IN '}" + ("'text'" if is_text else "('integer', 'real')")
+                for name, is_text in zip(kind.__annotations__, texts)
+            )
+            if len(self.run(f"PRAGMA table_info({kind.table})")) != len(texts) or self.find(kind, wrong + " LIMIT 1"):
+                return False
+            self.find(kind)
+        for flight in self.find(Flight):
+            pending_of(flight), json.loads(flight.makes)
+        return bool(self.state()) and self.run("PRAGMA user_version") != [(0,)]
+
+    def has_moved(self) -> bool:
+        status = status_of(self.path)
+        return not status or status.st_ino != self.inode
 
     def set_aside(self) -> None:
         """Of several processes that find the same damage, the one that makes the folder moves the file."""
@@ -3980,8 +4274,7 @@ class Ledger:
             os.makedirs(folder, 0o700)
         except FileExistsError:
             time.sleep(0.1)  # the other is moving it, unless it was killed on the way
-        status = status_of(self.path)
-        if status and status.st_ino == self.inode:
+        if not self.has_moved():
             remove_file(self.path + "-journal")
             os.replace(self.path, folder + "/ledger.sqlite")
 
@@ -4116,7 +4409,9 @@ class Loss:
         try:
             manifest = json.loads(read_text(self.folder + "/manifest.json", MAX_COPY))
             self.at, self.cause = float(manifest["at"]), str(manifest["cause"])
-            self.announced, self.files = manifest["announced"], manifest["files"]
+            self.announced = bool(manifest["announced"])
+            fields = (("path", str), ("name", str), ("mode", int), ("size", int))
+            self.files = [{name: kind(file[name]) for name, kind in fields} for file in manifest["files"]]
         except (ValueError, KeyError, TypeError):
             return False
         return True
@@ -4133,8 +4428,8 @@ class Loss:
 
     def save(self, cause: str, versions: Iterable[tuple[str, int, bytes | None]], budget: Budget) -> None:
         """Takes paths with their mode and content, as far as time and size allow. They are on disk when it returns."""
-        self.cause = cause
-        room = MAX_LOSS
+        self.cause, count = cause, len(self.files)
+        room = MAX_LOSS - self.size()
         for path, mode, data in versions:
             if budget.seconds() < 0.15:
                 break
@@ -4143,11 +4438,11 @@ class Loss:
             if not self.files:
                 os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
                 os.makedirs(self.folder, 0o700, exist_ok=True)
-            name = str(len(self.files))
+            name = str(int(self.files[-1]["name"]) + 1 if self.files else 0)
             write_private(f"{self.folder}/{name}", data, durable=True)
             self.files.append({"path": path, "name": name, "mode": mode, "size": len(data)})
             room -= len(data)
-        if self.files:
+        if len(self.files) > count:
             self.store()
             sync_folder(os.path.dirname(self.folder))
 
@@ -4599,14 +4894,6 @@ def follow(turn: Turn, call: Call) -> None:
 RESERVATION = 5 * MINUTE  # how long a write that has not happened yet blocks others
 
 
-def pending_of(flight: Flight) -> list[Pending]:
-    return [Pending(**fields) for fields in json.loads(flight.pending)]
-
-
-def set_pending(flight: Flight, pending: Iterable[Pending]) -> None:
-    flight.pending = json.dumps([vars(item) for item in pending])
-
-
 def is_destroyed(turn: Turn, work: Work, now: Version) -> bool:
     if not now.exists or now.digest in work.earlier.split():
         return now.digest != work.digest
@@ -4721,22 +5008,33 @@ def record_other(turn: Turn, actor: Actor, flight: Flight, item: Pending) -> Non
     ledger, around = turn.ledger, "(key = ?1 OR key > ?1 || '/' AND key < ?1 || '0')"
     if item.how != CHANGE:
         ledger.drop(Deed, around, item.key)
+    if item.how in (START, RESTART):  # what it is a part of is no longer stopped as a whole
+        ledger.drop(Deed, "key = ?", keys_around(item.key)[-1])
+        ledger.drop(
+            Deed,
+            "key > 'service:' AND manager = ?1 AND ?1 > '' AND ?2 IN (key, ?3)",
+            item.manager,
+            EVERY_SERVICE,
+            item.key,
+        )
     if item.how == STOP:
         ledger.drop(Claim, around + " AND NOT manual", item.key)
-        ledger.put(Deed(key=item.key, actor=actor.id, mark=ledger.tick(), at=turn.now, why=flight.why))
+        ledger.put(
+            Deed(key=item.key, actor=actor.id, mark=ledger.tick(), at=turn.now, why=flight.why, manager=item.manager)
+        )
     else:
         confirm_claim(turn, actor, item)
 
 
-def find_changes(turn: Turn, actor: Actor, pending: Iterable[Pending]) -> list[Change]:
+def find_changes(turn: Turn, actor: Actor, pending: Iterable[Pending], since: int) -> list[Change]:
     changes = []
     for item in pending:
         if item.how in FILE_HOWS and item.how != READ and turn.budget.seconds() > 0.3:
             now = turn.version(item.path)
-            # A version that another actor is known to have written is not this call's.
-            others = "key = ? AND actor != ? AND stamp = ? AND wrote"
+            # A version that another actor has written since that tick is not this call's.
+            others = "key = ? AND actor != ? AND stamp = ? AND wrote > ?"
             if now.differs(item.stamp, item.digest) and not turn.ledger.find(
-                View, others, item.key, actor.id, now.stamp
+                View, others, item.key, actor.id, now.stamp, since
             ):
                 changes.append(Change(turn, actor, item, now))
     return changes
@@ -4745,7 +5043,7 @@ def find_changes(turn: Turn, actor: Actor, pending: Iterable[Pending]) -> list[C
 def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, failed: bool = False) -> None:
     """With `reported`, the host has said that the call ran. Otherwise only its files can tell."""
     ledger, actor, pending = turn.ledger, turn.actor(flight.actor), pending_of(flight)
-    changes = find_changes(turn, actor, pending)
+    changes = find_changes(turn, actor, pending, flight.tick)
     if not (changes or final or reported) and (flight.loose or turn.now - flight.at < RESERVATION):
         return
     made = [
@@ -4755,8 +5053,8 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
         for key in objects_made(Plan(turn.settings, turn.budget), *make)
     ]
     twins = twins_of(turn, actor, changes)
-    loss = Loss(turn.home, flight.loss)
-    saved = loss.paths() if flight.loss and loss.load() else set()
+    loss = loss_after(turn, flight, changes)
+    saved = loss.paths()
     with ledger:
         if not ledger.find(
             Flight, "actor = ? AND id = ? AND due = ? AND pending = ?", actor.id, flight.id, flight.due, flight.pending
@@ -4773,7 +5071,7 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
             record_change(turn, actor, change)
         for key in made:
             ledger.put(Deed(key=key, actor=actor.id, mark=ledger.tick(), at=turn.now))
-        announced = tell_of_changes(turn, actor, changes, flight.loss, saved)
+        announced = tell_of_changes(turn, actor, changes, loss.id, saved)
         tell_of_twins(turn, actor, twins)
         if final:
             land(turn, flight)
@@ -4784,6 +5082,16 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
         loss.trim({item.path for item in pending if final and item.saved and item.path not in changed}, announced)
     if any(key.startswith(COMMIT) for key in made):
         close_committed(turn, ledger.find(Work, "checkout = ? AND open = 1", flight.checkout))
+
+
+def loss_after(turn: Turn, flight: Flight, changes: Sequence[Change]) -> Loss:
+    """What was saved before the call, with any other actor's destroyed version that a crash or a full disk kept out."""
+    loss = Loss(turn.home, flight.loss)
+    saved = loss.paths() if flight.loss and loss.load() else set()
+    lost = [next((work for work in change.destroyed if work is not change.mine), None) for change in changes]
+    versions = ((w.path, w.mode, kept_version(turn.home, w)) for w in lost if w and w.path not in saved)
+    loss.save(f"changed by {who(turn.actor(flight.actor))}", versions, Budget())
+    return loss
 
 
 def land(turn: Turn, flight: Flight) -> None:
@@ -4844,7 +5152,7 @@ def tell_of_twins(turn: Turn, actor: Actor, twins: Sequence[tuple[Change, Work]]
     notes: dict[tuple[int, str], list[str]] = {}
     for change, work in twins:
         if not turn.ledger.one(Told, actor.id, work.key, "twin", work.mark):
-            turn.ledger.put(Told(actor=actor.id, key=work.key, reason="twin", mark=work.mark))
+            turn.ledger.put(Told(actor=actor.id, key=work.key, reason="twin", mark=work.mark, at=turn.now))
             notes.setdefault((work.actor, work.checkout), []).append(change.now.path)
     for (other, root), paths in notes.items():
         queue_note(turn, actor, worded("twin", actor, paths, turn.actor(other), folder=listed([root], actor.cwd)))
@@ -5047,10 +5355,17 @@ def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
         for effect in spread(turn, sweep):
             add_effect(plan, effect)
     for whole in [effect for effect in plan.effects.values() if effect.key.startswith("service:")]:
-        parts = ledger.beneath(Claim, whole.key) if whole.how != START else []
-        for key in {row.key for row in parts} | {row.key for row in ledger.beneath(Deed, whole.key)}:
-            part = plan.effects.setdefault((key, HELD), Effect(whole.how, key, key))
-            part.position = whole.position
+        keys = [row.key for row in ledger.beneath(Claim, whole.key) if whole.how in (STOP, RESTART)]
+        if whole.row == STOPPED:
+            managed = (
+                ledger.find(Deed, "key > 'service:' AND manager = ?", whole.manager)
+                if whole.key == EVERY_SERVICE
+                else []
+            )
+            keys = [deed.key for deed in ledger.beneath(Deed, whole.key) + managed]
+        for key in keys:
+            part = plan.effects.setdefault((key, whole.row), Effect(whole.how, key, key))
+            part.row, part.position, part.manager = whole.row, whole.position, whole.manager
     effects = list(plan.effects.values())
     if len(effects) > SMALL_FOLDER:  # of the many files that git may change, only those that somebody knows matter
         keys = [effect.key for effect in effects]
@@ -5096,7 +5411,7 @@ def gather(turn: Turn, effects: Sequence[Effect]) -> Facts:
 
 def refresh(turn: Turn, facts: Facts, effects: Sequence[Effect]) -> None:
     """What a race can change, read again inside the transaction. A holder that has only just appeared is alive."""
-    keys = [key for effect in effects for key in keys_around(effect.key)]
+    keys = [key for effect in effects for key in (*keys_around(effect.key), *effect.others)]
     facts.claims = turn.ledger.by_key(Claim, keys)
     facts.told = turn.ledger.by_key(Told, keys, "actor = ?", turn.me.id)
     holders = {claim.actor for claims in facts.claims.values() for claim in claims}
@@ -5111,7 +5426,7 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
         if writes_file(effect):
             item.saved = reason_to_save(effect, facts, own_output(turn, effect.path)) or item.saved
         else:
-            item.last = effect.position == plan.programs
+            item.last, item.manager = effect.position == plan.programs, effect.manager
         if "new_string" in call.input:
             new, old = (
                 words_in(text_in(call.input, n)[:9999].encode(errors="replace")) for n in ("new_string", "old_string")
@@ -5138,7 +5453,7 @@ def remember(turn: Turn, conflicts: Iterable[Conflict], fingerprint: str) -> Non
     """With a fingerprint it is a denial, which the model has yet to see."""
     for (reason, key, mark), conflict in {(c.reason, c.key, c.mark): c for c in conflicts}.items():
         told = turn.ledger.one(Told, turn.me.id, key, reason, mark) if fingerprint else None
-        told = told or Told(actor=turn.me.id, key=key, reason=reason, mark=mark, path=conflict.path)
+        told = told or Told(actor=turn.me.id, key=key, reason=reason, mark=mark, path=conflict.path, at=turn.now)
         told.calls = f"{told.calls[-2000:]} {fingerprint}"
         told.unseen, told.waiting = int(bool(fingerprint)), int(bool(fingerprint) and reason == HELD)
         turn.ledger.put(told)
@@ -5146,7 +5461,7 @@ def remember(turn: Turn, conflicts: Iterable[Conflict], fingerprint: str) -> Non
 
 def reserve(turn: Turn, flight: Flight, pending: Sequence[Pending], facts: Facts) -> None:
     ledger, me = turn.ledger, turn.me
-    tick = ledger.tick() if pending else 0
+    tick = flight.tick = ledger.tick() if pending else 0
     until = turn.now + (turn.settings.ttl if flight.background else min(RESERVATION, turn.settings.ttl))
     for item in pending:
         claims = facts.claims.get(item.key, [])
@@ -5279,7 +5594,8 @@ def upkeep(turn: Turn) -> None:
         rewind(turn)
         forget(turn, horizon)
     for actor in ledger.find(Actor, "fate = ''"):
-        if not is_live(turn, actor) and not actor.fate and (actor.agent or actor.at < horizon):
+        gone = not is_live(turn, actor) and (actor.agent or actor.at < horizon)
+        if not actor.fate and (gone or actor.at < horizon - 3 * KEEP):
             with ledger:
                 end_actor(turn, actor, "ended")
     close_committed(turn, ledger.find(Work, "open = 1 AND checkout > '' ORDER BY tick DESC LIMIT ?", MAX_FILES))
@@ -5295,7 +5611,7 @@ def rewind(turn: Turn) -> None:
     """After the clock has gone back, what lies in the future is brought to the present."""
     turn.ledger.change(Claim, "until = until - at + ?1, since = min(since, ?1), at = ?1", "at > ?1", turn.now)
     turn.ledger.change(Flight, "due = min(due, ?1), at = ?1", "at > ?1", turn.now)
-    for kind in (Actor, View, Work, Note, Deed):
+    for kind in (Actor, View, Work, Told, Note, Deed):
         turn.ledger.change(kind, "at = ?1", "at > ?1", turn.now)
 
 
@@ -5307,9 +5623,8 @@ def forget(turn: Turn, horizon: float) -> None:
     ledger.drop(Claim, "until < ?", horizon + KEEP - DAY)
     ledger.drop(Flight, "at < ? AND due = 0", horizon + KEEP - DAY)
     ledger.drop(Work, "at < ? AND (open = 0 OR checkout = '' OR at < ?)", horizon, horizon - 3 * KEEP)
-    ledger.drop(View, "at < ?", horizon)
-    ledger.drop(Note, "at < ?", horizon)
-    ledger.drop(Deed, "at < ?", horizon)
+    for kind in (View, Told, Note, Deed):
+        ledger.drop(kind, "at < ?", horizon)
     ledger.drop(Told, "reason = ? AND NOT waiting AND mark NOT IN (SELECT mark FROM claims)", HELD)
 
 
@@ -5364,7 +5679,7 @@ def on_begin(turn: Turn, call: Call) -> Verdict:
     with ledger:
         if ledger.one(Told, me.id, "", BEGIN, me.pid):
             return Verdict()
-        ledger.put(Told(actor=me.id, reason=BEGIN, mark=me.pid))
+        ledger.put(Told(actor=me.id, reason=BEGIN, mark=me.pid, at=turn.now))
         for dead in ledger.find(
             Actor, "fate = 'crashed' AND agent = '' AND ? IN (cwd, origin) AND at > ?", me.cwd, turn.now - DAY
         )[-3:]:
@@ -5387,8 +5702,8 @@ def plan_for(turn: Turn, call: Call) -> Plan:
     plan = Plan(turn.settings, Budget(turn.budget.seconds() * 0.7))
     try:
         read_call(call, plan)
-    except (Unchecked, RecursionError) as error:
-        log_fault(turn.settings, error if isinstance(error, Unchecked) else Unchecked("nested too deeply"))
+    except Unchecked as error:
+        log_fault(turn.settings, error)
         plan = Plan(turn.settings, turn.budget)
         plan.opaque = True
     plan.budget = turn.budget
@@ -5418,10 +5733,10 @@ def on_after(turn: Turn, call: Call) -> Verdict:
 
 def on_batch(turn: Turn, _call: Call) -> Verdict:
     """And at a prompt. The model is about to read everything that its calls were answered."""
-    settle_own(turn)
     if turn.ledger.find(Told, "actor = ? AND unseen = 1 LIMIT 1", turn.me.id):
         with turn.ledger:
             turn.ledger.change(Told, "unseen = 0, calls = ''", "actor = ? AND unseen = 1", turn.me.id)
+    settle_own(turn)
     return Verdict()
 
 
@@ -5530,16 +5845,19 @@ def handle(turn: Turn, call: Call) -> Verdict:
 
 
 def with_ledger(settings: Settings, ledger: Ledger, budget: Budget, work: Callable[[Turn], T]) -> T:
-    """A damaged ledger is set aside, and the work is done once more on a new one."""
+    """The work is done once more if the ledger was damaged, was rebuilt meanwhile, or was opened while read-only."""
     try:
         ledger.open(budget)
         return work(Turn(settings, ledger, budget))
     except Exception as error:
-        if not ledger.is_damaged(error):
-            ledger.close()
+        outdated = isinstance(error, sqlite3.Error) and (ledger.has_moved() or "readonly" in str(error))
+        damaged = not outdated and ledger.is_damaged(error)
+        ledger.close()
+        if not outdated and not damaged:
             raise
-        log(settings, "fault", f"the ledger was damaged ({type(error).__name__}) and has been set aside")
-    ledger.set_aside()
+    if damaged:
+        log(settings, "fault", "the ledger was damaged and has been set aside")
+        ledger.set_aside()
     ledger.open(budget)
     return work(Turn(settings, ledger, budget))
 
@@ -5599,6 +5917,15 @@ HOSTS = {
 }  # fmt: skip
 
 
+def parsed(data: bytes) -> Any:
+    if len(data) > MB and data.count(b"{") + data.count(b"[") > 500_000:  # it would take hundreds of MB
+        raise Unchecked("the payload has too many parts")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        raise Unchecked("the payload is not valid JSON") from None
+
+
 def host_of(payload: dict[str, Any], wired_for: str) -> str:
     """Other hosts load Claude Code's hooks, so a hook wired for Claude Code must look at who is really calling."""
     transcript = text_in(payload, "transcript_path").replace("\\", "/")
@@ -5624,7 +5951,9 @@ def call_from(payload: dict[str, Any], host: str) -> Call | None:
     call.tool, call.id = text_in(payload, "tool_name")[:300], text_in(payload, "tool_use_id")[:200]
     call.hears, call.cleared = name in HOSTS[host].hears, payload.get("source") == "clear"
     given, response, context = payload.get("tool_input"), payload.get("tool_response"), payload.get("mcp_context")
-    given = json.loads(given) if isinstance(given, str) and given.startswith("{") else given
+    given = (
+        parsed(given.encode("utf-8", "surrogatepass")) if isinstance(given, str) and given.startswith("{") else given
+    )
     call.input = given if isinstance(given, dict) and payload.get("tool_target_is_remote") is not True else {}
     call.failed = name.endswith("Failure")
     if host == "gemini" and isinstance(response, dict):
@@ -6146,7 +6475,7 @@ class Request:
         if re.match(r"[A-Za-z][\w-]+:.", text) and not os.path.lexists(absolute(text, self.cwd)):
             key = checked_id(text).removesuffix(".service") if text.startswith("service:") else checked_id(text)
             return key, key
-        path = absolute(os.path.expanduser(text), self.cwd)
+        path = absolute(from_home(text), self.cwd)
         if not text.strip() or not path or not is_guarded(real_path(path), self.settings):
             raise Refusal(f"{quoted(text)} is neither a guarded file or folder nor a KIND:NAME key")
         return key_of(real_path(path)), real_path(path)
@@ -6263,7 +6592,7 @@ def take_claim(turn: Turn, key: str, path: str, seconds: float, why: str) -> Non
         if is_beneath(theirs.key, key):
             ledger.remove(theirs)
         else:  # the rest of that folder stays theirs
-            ledger.put(Told(actor=me.id, key=theirs.key, reason=HELD, mark=theirs.mark))
+            ledger.put(Told(actor=me.id, key=theirs.key, reason=HELD, mark=theirs.mark, at=turn.now))
     take_over(turn, me, overlapping(turn, key))
     claim = ledger.one(Claim, key, me.id)
     if not claim or claim.until <= turn.now:
@@ -6383,7 +6712,7 @@ def restore_command(request: Request) -> str:
     loss = Loss(home, name)
     if not name.isalnum() or not loss.load():
         raise Refusal(f"nothing is saved as {quoted(name)}; `restore` with no ID lists what is")
-    target = request.text("to") and absolute(os.path.expanduser(request.text("to")), request.cwd)
+    target = request.text("to") and absolute(from_home(request.text("to")), request.cwd)
     files = restore_targets(loss, target)
     for path, file in files.items():
         if Version(f"{loss.folder}/{file['name']}", 0).size != file["size"] or os.path.isdir(path):
@@ -6412,7 +6741,7 @@ def record_restore(turn: Turn, request: Request, paths: Iterable[str]) -> str:
     me = caller(turn, request)
     pending = [Pending(how=REPLACE, key=key_of(real_path(path, False)), path=real_path(path, False)) for path in paths]
     review(turn, [item.key for item in pending])
-    changes = find_changes(turn, me, pending)
+    changes = find_changes(turn, me, pending, RUNNING)
     with turn.ledger:
         for change in changes:
             record_change(turn, me, change)
@@ -6433,7 +6762,9 @@ def explain_command(request: Request) -> str:
     cwd = real_path(request.cwd)
     rows = [(READ, path, "") for path in plan.reads.values()]
     rows += [
-        (e.how if e.row == HELD else "git " + e.row, e.path, "") for e in plan.effects.values() if e.row != WORKTREE
+        (e.how if e.row == HELD else "git " + e.row, e.path, "")
+        for e in plan.effects.values()
+        if e.row not in (WORKTREE, STOPPED)
     ]
     rows += [
         (e.how, e.path, "  (a checkout, if it is one)") for e in plan.effects.values() if e.row == WORKTREE and plan.git
@@ -6562,30 +6893,35 @@ class Server:
             log_fault(self.settings, error)
         try:
             while line := requests.readline(2 * MAX_PAYLOAD):
-                emit(self.respond(line) if len(line) < 2 * MAX_PAYLOAD else self.turn_away(line, requests))
+                emit(self.respond(line) if len(line) < 2 * MAX_PAYLOAD else self.drain(line, requests))
         finally:
             if marker:
                 remove_file(marker)
 
-    def turn_away(self, line: bytes, requests: BinaryIO) -> str:
-        """It must still be answered, or the host would wait. The id is at one end of the line."""
-        start, end = line[:100], line[-100:]
-        while not end.endswith(b"\n") and (more := requests.readline(MB)):
-            end = (end + more)[-100:]
-        log_fault(self.settings, Unchecked("the payload is too large"))
-        found = re.search(rb'"id": ?(\d+|"[\w-]*")\}\s*$', end) or re.search(rb'"id": ?(\d+|"[\w-]*")', start)
-        return json.dumps({"jsonrpc": "2.0", "id": json.loads(found[1]), "result": {"content": []}}) if found else ""
+    def turn_away(self, line: bytes, error: Exception) -> str:
+        """A request that cannot be read must still be answered, or the host would wait. Its id is at one end."""
+        log_fault(self.settings, error)
+        pattern = rb'"id": ?(0|[1-9]\d{0,19}|"[\w-]*")'
+        found = re.search(pattern + rb"\}\s*$", line[-100:]) or re.search(pattern, line[:100])
+        if not found:
+            return json.dumps({"jsonrpc": "2.0", "id": None, "error": {"code": -32700, "message": "Parse error"}})
+        return json.dumps({"jsonrpc": "2.0", "id": json.loads(found[1]), "result": {"content": []}})
 
     def respond(self, line: bytes) -> str:
         try:
-            message = json.loads(line)
+            message = parsed(line)
             if "id" not in message or "method" not in message:
                 return ""
             reply = self.result(message["method"], message.get("params") or {})
             return json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply})
         except Exception as error:
-            log_fault(self.settings, error)
-            return json.dumps({"jsonrpc": "2.0", "id": None, "error": {"code": -32700, "message": "Parse error"}})
+            return self.turn_away(line, error)
+
+    def drain(self, line: bytes, requests: BinaryIO) -> str:
+        start, end = line[:100], line[-100:]
+        while not end.endswith(b"\n") and (more := requests.readline(MB)):
+            end = (end + more)[-100:]
+        return self.turn_away(start + end, Unchecked("the payload is too large"))
 
     def result(self, method: str, params: Any) -> dict[str, Any]:
         if not isinstance(params, dict) or not isinstance(params.get("arguments", {}), dict):
@@ -6641,10 +6977,7 @@ def read_payload() -> Any:
         chunks += [chunk] if size <= MAX_PAYLOAD else []
     if size > MAX_PAYLOAD:
         raise Unchecked("the payload is too large")
-    try:
-        return json.loads(b"".join(chunks))
-    except ValueError:
-        raise Unchecked("the payload is not valid JSON") from None
+    return parsed(b"".join(chunks))
 
 
 def hook(host: str = "claude", door: str = "command") -> None:
@@ -6699,7 +7032,7 @@ def main() -> int:
         emit(COMMANDS[given["run"]][0](request))
     except BrokenPipeError:  # as under `| head`
         os._exit(0)
-    except (Refusal, Unchecked, OSError, RecursionError) as error:
+    except (Refusal, Unchecked, OSError) as error:
         emit(f"collision-guard: {escaped(str(error), 3000)}", 2)
         return 1
     return 0
