@@ -2705,12 +2705,13 @@ def docker(sh: Shell, run: Run) -> None:
 
 def compose(sh: Shell, run: Run) -> None:
     """The key is PROJECT/SERVICE, or the project alone for all of it: `db` of one project is not `db` of another."""
-    valued = "-f -p -t --file --project-name --profile --env-file --project-directory --timeout --scale --rmi --pull"
-    args = Args(run.words, valued + " --wait-timeout --exit-code-from --signal")
-    folder = args.value("--project-directory") or os.path.dirname(args.value("-f --file")) or "."
-    named = args.value("-p --project-name") or "".join(sh.lookup("COMPOSE_PROJECT_NAME") or [])
+    valued = "-f -p --file --project-name --profile --env-file --project-directory"
+    outer = Args(run.words, valued, in_order=True)
+    args = Args(outer.operands, "-t --timeout --scale --rmi --pull --wait-timeout --exit-code-from --signal")
+    folder = outer.value("--project-directory") or os.path.dirname(outer.value("-f --file")) or "."
+    named = outer.value("-p --project-name") or "".join(sh.lookup("COMPOSE_PROJECT_NAME") or [])
     project = named or os.path.basename(os.path.normpath(sh.path(folder) or UNKNOWN)).lower()
-    verb = "" if args.operand(0) == "run" or args.has("--dry-run") else args.operand(0)
+    verb = "" if args.operand(0) == "run" or "--dry-run" in run.words else args.operand(0)
     verb = "stop" if verb == "rm" and args.has("-s --stop") else verb
     add_service(sh, verb, [f"{project}/{name}" for name in args.operands[1:]] or [project])
     sh.plan.opaque = sh.plan.opaque or args.operand(0) in ("run", "exec")
@@ -3202,7 +3203,8 @@ def git_add(repo: Repo, args: Args) -> None:
     if args.operands or args.has("-A --all -u --update"):
         staged, modified = repo.status()
         untracked = set() if args.has("-u --update") else repo.untracked()
-        taken = repo.select(modified | untracked, args.operands)
+        ignored = repo.names("ls-files", "-o", "-i", "--exclude-standard") if args.has("-f --force") else set()
+        taken = repo.select(modified | untracked | ignored, args.operands)
         repo.stake(TAKE, TOUCH, taken)
         staged |= taken
         modified -= taken
@@ -3619,7 +3621,7 @@ def read_mcp_call(sh: Shell, server: str, tool: str, given: dict[str, Any]) -> N
         in_part = given.get("mode") == "append" or how == MOVE or (how == REMOVE and words[-1] in ("lines", "symbol"))
         for path in paths:
             sh.does(EDIT if in_part and how != READ else how, path, covers=everything if how == REMOVE else None)
-    elif how not in ("", READ, "copy") and {"comment", "append"}.isdisjoint(words):
+    elif how not in ("", READ, "copy") and not paths and {"comment", "append"}.isdisjoint(words):
         writes = query.startswith(("update", "delete", "alter", "drop", "truncate", "replace")) or not query
         if writes and ("create" not in words or "update" in words):
             add_remote(sh.plan, server, given)
@@ -4012,12 +4014,12 @@ def stale(effect: Effect, facts: Facts) -> Iterator[Conflict]:
         return
     if now.digest == ABSENT and not (mine and effect.how == REPLACE):
         return
-    known = max(mine.read, mine.wrote) if mine else me.id
+    known = max(mine.read, mine.wrote) if mine else me.parent or me.id
     for view in sorted(facts.views.get(effect.key, ()), key=lambda view: -view.wrote):
         other = facts.actors.get(view.actor)
         if not other or view.wrote <= known or other.id in (me.id, me.parent):
             continue
-        if mine or other.parent != me.id or not other.fate:  # what a finished subagent made is its parent's own
+        if mine or other.parent != (me.parent or me.id) or not other.fate:  # a finished subagent's is the session's
             yield Conflict(STALE, effect, other, mine.read if mine else 0, view.at)
             return
 
@@ -4643,12 +4645,15 @@ def no_copy(paths: Iterable[str], cwd: str) -> str:
     return f" No copy of {listed(paths, cwd, 3)} could be kept." if paths else ""
 
 
-def own_commit(paths: Sequence[str], cwd: str) -> str:
-    names = [relative(path, cwd) for path in sorted(paths)]
+def own_commit(files: dict[str, bool], cwd: str) -> str:
+    """Takes each path with whether it is untracked. Git refuses to add a name that is already staged as removed."""
+    names = {relative(path, cwd): is_new for path, is_new in sorted(files.items())}
     if not names or len(names) > 30 or not "".join(names).isprintable():
         return "Commit only your own files: git add -- FILES && git commit -m MESSAGE -- FILES"
-    files = " ".join(map(shell_word, names))
-    return f"To commit only your own files: git add -- {files} && git commit -m MESSAGE -- {files}"
+    git = "git --literal-pathspecs" if re.search(r"[*?[:]", "".join(names)) else "git"
+    new = " ".join(shell_word(name) for name, is_new in names.items() if is_new)
+    commit = f"{git} commit -m MESSAGE -- {' '.join(map(shell_word, names))}"
+    return "To commit only your own files: " + (f"{git} add -- {new} && {commit}" if new else commit)
 
 
 def stash_problem(conflict: Conflict, me: Actor) -> str:
@@ -4658,7 +4663,7 @@ def stash_problem(conflict: Conflict, me: Actor) -> str:
     )
 
 
-def objections(conflicts: Sequence[Conflict], me: Actor, now: float, own: Sequence[str]) -> list[str]:
+def objections(conflicts: Sequence[Conflict], me: Actor, now: float, own: dict[str, bool]) -> list[str]:
     """A line for each reason and holder, and the way on after each reason. At most ten files are named in all."""
     named = first(dict.fromkeys(sorted(c.effect.path for c in conflicts if c.reason != HEAD)), MAX_NAMED)
     lines = []
@@ -4742,6 +4747,8 @@ def is_running(turn: Turn, actor: Actor) -> bool | None:
 def is_live(turn: Turn, actor: Actor) -> bool:
     """Probes the process, and records a death. Never called inside a transaction."""
     if actor.id not in turn.live:
+        if actor.parent:  # whose death hands its subagents' claims to itself
+            is_live(turn, turn.actor(actor.parent))
         running = False if actor.fate else actor.id == turn.me.id or is_running(turn, actor)
         if running is False and not actor.fate:
             with turn.ledger:
@@ -4818,7 +4825,7 @@ def end_actor(turn: Turn, actor: Actor, fate: str) -> None:
     if not ledger.find(Actor, "id = ? AND pid = ? AND fate = ''", actor.id, actor.pid):
         return  # another process got here first, or the session has been resumed
     for child in ledger.find(Actor, "fate = '' AND parent = ?", actor.id):
-        end_actor(turn, child, fate)
+        end_actor(turn, turn.actors.get(child.id, child), fate)
     ledger.update(actor, fate=fate, **({"at": turn.now} if fate == "ended" else {}))
     ledger.change(Flight, "due = ?", "actor = ? AND due > 0", turn.now, actor.id)
     ledger.drop(Told, "actor = ? AND ?", actor.id, fate == "ended")
@@ -4944,6 +4951,7 @@ class Change:
 def record_change(turn: Turn, actor: Actor, change: Change) -> None:
     ledger, before, now = turn.ledger, change.before, change.now
     tick = ledger.tick(now.size if change.copy else 0)
+    made_and_removed = not now.exists and change.mine and change.mine.earlier.startswith(ABSENT)
     view = ledger.one(View, before.key, actor.id) or View(key=before.key, actor=actor.id, path=now.path)
     vars(view).update(wrote=tick, at=turn.now, stamp=now.stamp, digest=now.digest)
     ledger.put(view)
@@ -4958,7 +4966,6 @@ def record_change(turn: Turn, actor: Actor, change: Change) -> None:
         record_work(turn, actor, change, tick)
     if change.checkout and before.mark:
         ledger.put(Deed(key="checkout:" + key_of(change.checkout.root), actor=actor.id, mark=tick, at=turn.now))
-    made_and_removed = not now.exists and change.mine and change.mine.earlier.startswith(ABSENT)
     if made_and_removed:
         ledger.drop(Claim, "key = ? AND actor = ? AND NOT manual", before.key, actor.id)
     elif before.mark:
@@ -5481,16 +5488,17 @@ def reserve(turn: Turn, flight: Flight, pending: Sequence[Pending], facts: Facts
     ledger.put(flight)
 
 
-def own_files(turn: Turn, conflicts: Sequence[Conflict]) -> list[str]:
-    """The caller's uncommitted files in the checkout where it would commit a peer's, but none that git ignores."""
+def own_files(turn: Turn, conflicts: Iterable[Conflict]) -> dict[str, bool]:
+    """The caller's uncommitted files in the checkout where it would commit a peer's, with whether each is untracked."""
     taken = [conflict.effect.path for conflict in conflicts if conflict.reason == TAKE]
     checkout = turn.checkout(os.path.dirname(taken[0])) if taken else None
-    if not checkout:
-        return []
-    rows = turn.ledger.find(Work, "actor = ? AND open = 1 AND +checkout = ?", turn.me.id, checkout.root)
+    rows = checkout and turn.ledger.find(Work, "actor = ? AND open = 1 AND +checkout = ?", turn.me.id, checkout.root)
+    if not checkout or not rows:
+        return {}
     repo = Repo(checkout, Plan(turn.settings, turn.budget))
-    changed = repo.dirty() | repo.untracked() if rows else set()
-    return [work.path for work in rows if work.path not in taken and checkout.name_of(work.path) in changed]
+    changed = {**dict.fromkeys(repo.dirty(), False), **dict.fromkeys(repo.untracked(), True)}
+    names = {work.path: checkout.name_of(work.path) for work in rows if work.path not in taken}
+    return {path: changed[name] for path, name in names.items() if name in changed}
 
 
 def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
@@ -5503,7 +5511,7 @@ def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
     facts = gather(turn, effects)
     facts.sees_reads = not is_blind(call, me)
     pending = pending_for(turn, call, plan, effects, facts)
-    own = own_files(turn, decide(effects, facts, "")[0]) if any(effect.row == TAKE for effect in effects) else []
+    own = own_files(turn, (c for effect in effects if effect.row == TAKE for c in uncommitted(effect, facts)))
     loose = plan.background or not facts.sees_reads
     watched = loose or (call.door == "command" and TOOLS.get(call.tool) in FILE_HOWS)  # its end may be heard of late
     flight = Flight(
@@ -5540,7 +5548,7 @@ def is_blind(call: Call, me: Actor) -> bool:
 
 
 def judge(
-    turn: Turn, call: Call, effects: Sequence[Effect], facts: Facts, own: list[str]
+    turn: Turn, call: Call, effects: Sequence[Effect], facts: Facts, own: dict[str, bool]
 ) -> tuple[Verdict, list[Conflict]]:
     """The verdict, and the conflicts that it denies or lets through."""
     me = turn.me
@@ -5555,7 +5563,7 @@ def judge(
     remember(turn, fresh + heard, "")
     if fresh:
         queue_note(turn, me, " ".join(["Warn mode let this call through.", *objections(fresh, me, turn.now, own)]))
-    edits = [effect for effect in effects if effect.how == EDIT and effect.row == HELD and effect.claims]
+    edits = [effect for effect in effects if effect.how in (EDIT, MOVE) and effect.row == HELD and effect.claims]
     behind = [conflict for effect in edits for conflict in stale(effect, facts)]
     if behind:
         queue_note(turn, me, worded("stale", me, [conflict.path for conflict in behind], behind[0].other))
