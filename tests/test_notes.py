@@ -1,0 +1,462 @@
+"""What a session is told without being denied, and when it is told nothing."""
+
+import os
+
+import pytest
+from world import CART, LINES, PAY, TAX, Reply, restore_id
+
+posix = pytest.mark.skipif(os.name == "nt", reason="needs shell scripts as programs")
+
+
+def news(agent):
+    """What the agent hears at its next call."""
+    return agent.read("README.md").notes
+
+
+def person(w, command):
+    """Runs a command outside every session, at a time that the disk tells apart from the calls around it."""
+
+    def wait_for_the_disk_clock():
+        probe, times = w.folder / "probe", set()
+        while len(times) < 2:
+            probe.write_bytes(b"x")
+            times.add(probe.stat().st_mtime_ns)
+
+    wait_for_the_disk_clock()
+    w.sh(command)
+    wait_for_the_disk_clock()
+
+
+def test_a_new_session_hears_what_peers_in_its_project_hold(each_door):
+    w = each_door
+    a, far, gone = w.session(), w.session(cwd=w.home), w.session()
+    a.edit(PAY)
+    a.guard("claim", "task:menu", "--why", "new prices")
+    far.write("diary.txt")
+    far.guard("claim", "task:diary")
+    gone.edit(CART)
+    gone.end()
+    briefing = w.session(cwd=w.root / "docs").heard
+    assert all(part in briefing for part in (a.id, f"../{PAY}", "task:menu", "new prices"))
+    assert not any(part in briefing for part in ("diary", CART, gone.id))
+
+
+def test_with_nothing_held_there_is_no_briefing(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.read(CART)
+    w.later(46)
+    assert w.session().heard == ""
+
+
+def test_the_briefing_comes_once_through_two_doors(w):
+    w.session().edit(PAY)
+    b = w.session()
+    assert PAY in b.heard
+    assert Reply(b.event("SessionStart", source="startup")).silent
+    assert news(b) == ""
+
+
+def test_the_briefing_names_services_stopped_on_purpose_for_a_day(w):
+    a = w.session()
+    a.bash("systemctl stop mailer", why="It sends duplicates")
+    a.end()
+    briefing = w.session().heard
+    assert "mailer" in briefing and "It sends duplicates" in briefing
+    w.later(25 * 60)
+    assert w.session().heard == ""
+
+
+def test_after_a_crash_the_next_session_there_gets_its_work_and_messages(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.guard("message", PAY, "keep the old signature")
+    a.crash()
+    assert w.session(cwd=w.home).heard == ""
+    briefing = w.session().heard
+    assert all(part in briefing for part in (a.id, PAY, "keep the old signature"))
+    assert "keep the old signature" not in w.session().heard
+
+
+def test_a_crash_whose_work_was_taken_over_is_no_news(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    a.crash()
+    b.edit(PAY)
+    b.end()
+    assert w.session().heard == ""
+
+
+def test_a_resumed_session_is_not_told_of_itself_and_gets_its_messages(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    a.crash()
+    assert b.guard("message", a.id, "welcome back").returncode == 0
+    heard = w.session(session=a.id).heard
+    assert "welcome back" in heard and a.id not in heard
+
+
+@pytest.mark.parametrize("at", ["prompt", "call"])
+def test_a_peer_wrote_over_your_file(each_door, at):
+    a, b = each_door.sessions(2)
+    a.write(PAY, "first draft\n")
+    b.write(PAY, "something else\n")
+    b.retry()
+    notes = Reply(a.event("UserPromptSubmit")).notes if at == "prompt" else a.bash("true").notes
+    assert notes.count(PAY) == 1 and b.id in notes and "first draft" not in notes
+    assert notes.endswith("restore " + restore_id(notes))
+    assert news(a) == ""
+
+
+def test_a_note_is_not_lost_beside_a_denial(w):
+    a, b = w.sessions(2)
+    a.write(PAY)
+    b.write(PAY, "other\n")
+    b.retry()
+    assert a.write(PAY).denial
+    news(a)
+    assert a.heard.count("wrote over") == 1
+
+
+def test_a_retry_that_fails_is_no_news(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.bash(f"false && rm {PAY}")
+    assert b.retry().silent
+    assert news(a) == ""
+
+
+def test_committed_work_that_a_peer_replaces_is_no_loss(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    a.bash("git commit -qam pay")
+    w.later(60)
+    b.read(PAY)
+    assert b.write(PAY).silent
+    assert news(a) == ""
+
+
+def test_a_note_goes_to_the_subagent_that_it_concerns_or_else_to_its_parent(w):
+    parent, other = w.sessions(2)
+    child = parent.subagent()
+    for name in (PAY, CART):
+        child.write(name)
+    other.write(PAY, "other\n")
+    other.retry()
+    assert news(parent) == ""
+    assert PAY in news(child)
+    other.write(CART, "other\n")
+    other.retry()
+    child.end()
+    assert CART in news(parent)
+
+
+def test_only_a_claim_made_by_hand_is_said_to_lapse(w):
+    a = w.session()
+    a.edit(PAY)
+    a.guard("claim", "task:menu", "--for", "2h")
+    w.later(119)
+    assert news(a) == ""
+    w.later(121)
+    notes = news(a)
+    assert "task:menu" in notes and "lapsed" in notes and PAY not in notes
+    assert news(a) == ""
+
+
+@pytest.mark.parametrize("replace", ["Write", f"echo mine > {PAY}", f"rm {PAY}"])
+def test_you_replaced_what_the_person_changed(w, replace):
+    a = w.session()
+    a.read(PAY)
+    person(w, f"echo by hand >> {PAY}")
+    reply = a.write(PAY) if replace == "Write" else a.bash(replace)
+    assert not reply.denial and PAY in reply.notes
+    assert w.guard("restore", restore_id(reply.notes)).returncode == 0
+    assert w.text(PAY) == LINES + "by hand\n"
+
+
+def test_a_change_by_the_person_that_you_saw_or_kept_is_no_news(w):
+    a = w.session()
+    for name in (PAY, CART, TAX):
+        a.read(name)
+    person(w, f"echo by hand | tee -a {PAY} {CART}; touch {TAX}")
+    a.read(PAY)
+    assert a.write(PAY).silent
+    assert a.edit(CART, read=False).silent
+    assert a.write(TAX).silent
+
+
+def test_an_edit_in_between_does_not_show_you_what_the_person_changed(w):
+    a = w.session()
+    a.read(PAY)
+    person(w, f"echo by hand >> {PAY}")
+    a.edit(PAY, read=False)
+    a.write(PAY)
+    assert PAY in a.heard
+
+
+@posix
+@pytest.mark.parametrize("who", ["self", "subagent", "background"])
+def test_the_output_of_your_own_command_is_no_news(w, who):
+    w.script("generate", f"echo generated > {PAY}")
+    a = w.session()
+    a.read(PAY)
+    if who == "background":
+        a.bash("generate", run=False, run_in_background=True)
+        person(w, "generate")
+    elif who == "subagent":
+        child = a.subagent()
+        child.bash("generate")
+        child.end()
+    else:
+        a.bash("generate")
+    assert a.write(PAY).silent
+
+
+@pytest.mark.parametrize("command", ["git reset --hard", "git checkout -- .", "git clean -fd"])
+def test_you_discarded_what_an_ended_session_left(w, command):
+    a, b = w.sessions(2)
+    a.edit(PAY, "left behind")
+    a.write("src/new.py", "left behind\n")
+    a.end()
+    reply = b.bash(command)
+    assert not reply.denial and "ended session" in reply.notes
+    assert b.guard("restore", restore_id(reply.notes)).returncode == 0
+    assert "left behind" in w.text(PAY) and "left behind" in w.text("src/new.py")
+
+
+def test_going_on_with_what_an_ended_session_left_is_no_discard(w):
+    a = w.session()
+    a.edit(PAY, "left behind")
+    a.edit(CART, "left behind")
+    a.end()
+    b = w.session()
+    b.read(PAY)
+    assert b.write(PAY, w.text(PAY) + "and more\n").silent
+    assert b.edit(CART).silent
+    assert b.bash("git stash && git stash pop").silent
+    assert b.bash("git commit -qam all && git reset --hard").silent
+
+
+@posix
+@pytest.mark.parametrize("body", ["echo generated > F", "echo generated >> F", "rm F", "echo generated > F; exit 1"])
+def test_your_script_changed_what_a_peer_holds(w, body):
+    w.script("generate", body.replace("F", PAY))
+    a, b = w.sessions(2)
+    a.write(PAY, "careful work\n")
+    reply = b.bash("generate")
+    assert not reply.denial and PAY in reply.notes and a.id in reply.notes
+    notes = news(a)
+    assert PAY in notes and b.id in notes and restore_id(notes) == restore_id(reply.notes)
+    assert news(a) + news(b) == ""
+    a.guard("restore", restore_id(notes))
+    assert w.text(PAY) == "careful work\n"
+
+
+@posix
+def test_your_script_changed_a_file_that_a_peer_claimed_ahead(w):
+    w.script("generate", f"echo generated > {PAY}")
+    a, b = w.sessions(2)
+    a.guard("claim", PAY)
+    assert PAY in b.bash("generate").notes
+
+
+@posix
+def test_your_script_changed_a_held_file_in_another_checkout(w):
+    w.script("generate", f"echo generated > {PAY}")
+    a, b = w.session(), w.session(cwd=w.worktree("side"))
+    a.write(PAY, "careful work\n")
+    assert PAY in b.bash("cd ../shop && generate").notes
+
+
+@posix
+@pytest.mark.parametrize("how", ["edit", "script", "unfinished edit"])
+def test_what_the_peer_itself_does_during_your_command_is_not_blamed_on_you(w, how):
+    w.script("generate", f"echo generated >> {PAY}")
+    a, b = w.sessions(2)
+    a.edit(PAY)
+
+    def meanwhile():
+        person(w, "true")
+        if how == "unfinished edit":
+            a.event("PreToolUse", tool_name="Edit", tool_input={"file_path": str(w.root / PAY)}, tool_use_id="slow")
+            w.sh("generate")
+        elif how == "script":
+            a.bash("generate")
+        else:
+            a.edit(PAY, "more")
+
+    assert b.call("Bash", {"command": "make test"}, meanwhile).silent
+    assert news(a) == a.heard == ""
+
+
+@posix
+def test_the_script_of_a_peer_that_began_before_yours_is_not_blamed_on_you(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    test_run = {"tool_name": "Bash", "tool_input": {"command": "make test"}, "tool_use_id": "slow"}
+
+    def format_own_file():
+        person(w, "true")
+        b.event("PreToolUse", **test_run)
+        person(w, f"echo formatted >> {PAY}")
+
+    assert a.call("Bash", {"command": "make format"}, format_own_file).silent
+    assert Reply(b.event("PostToolUse", **test_run)).silent
+    assert news(a) == ""
+
+
+def test_a_change_from_before_your_command_is_not_blamed_on_you(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.bash("make test", run=False)
+    person(w, "git checkout .")
+    assert b.bash("make test", run=False).silent
+    notes = news(a)
+    assert "gone" in notes and b.id not in notes
+
+
+@pytest.mark.parametrize("command", ["git checkout .", "git stash", f"rm {PAY}", "rm -r src", f"cp {CART} {PAY}"])
+def test_your_work_is_gone(w, command):
+    a = w.session()
+    a.edit(PAY, "one")
+    a.edit(PAY, "two")
+    person(w, command)
+    notes = news(a)
+    assert PAY in notes and "gone" in notes and "ask" in notes
+    assert news(a) == ""
+    assert a.guard("restore", restore_id(notes)).returncode == 0
+    assert w.text(PAY) == LINES + "one\ntwo\n"
+    assert a.edit(PAY).silent
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "touch F",
+        "chmod +x F",
+        "echo more >> F",
+        "sed 's/^/    /' F > formatted && mv formatted F",
+        "sed 's/line 03/row three/' F > touched && mv touched F",
+        "git stash && git stash pop",
+        "git add F",
+        "git commit -qam work",
+        "git commit -qam work && git rm -q F",
+        "git commit -qam work && git revert --no-edit HEAD",
+        "git commit -qam work && git gc -q && git checkout -q feature -- F",
+        "echo more >> F && git commit -qam work && git checkout -q feature -- F",
+    ],
+)
+def test_work_that_was_committed_or_merely_touched_is_no_alarm(w, command):
+    a = w.session()
+    a.edit(PAY)
+    person(w, command.replace("F", PAY))
+    assert news(a) == ""
+
+
+def test_a_commit_of_other_files_does_not_hide_a_loss(w):
+    a = w.session()
+    a.edit(PAY)
+    person(w, f"echo x >> {CART}; git commit -qm cart {CART}; git reset -q --hard")
+    assert "gone" in news(a)
+
+
+def test_work_that_was_only_staged_can_still_be_lost(w):
+    a = w.session()
+    a.edit(PAY)
+    a.bash(f"git add {PAY}")
+    person(w, "git reset -q --hard")
+    assert "gone" in news(a)
+
+
+@posix
+@pytest.mark.parametrize("command", [f"rm {PAY}", "git checkout .", "git stash", "tidy", "mv src lib", "rm -r src"])
+def test_what_you_undid_yourself_is_no_alarm(w, command):
+    w.script("tidy", "git checkout -q .")
+    a = w.session()
+    a.edit(PAY)
+    assert a.bash(command).silent
+    assert news(a) == ""
+
+
+def test_a_loss_among_many_files_is_found_at_once_if_new_and_in_rotation_if_old(w):
+    a = w.session()
+    for number in range(40):
+        a.write(f"many/{number:02}.txt")
+    person(w, "rm many/39.txt")
+    assert "39.txt" in news(a)
+    for name in ("00.txt", "20.txt"):
+        person(w, f"rm many/{name}")
+        assert "".join(news(a) for _ in range(10)).count(name) == 1
+
+
+def test_a_loss_outside_any_repository_is_told_too(w):
+    a = w.session(cwd=w.home)
+    a.write("plan.md")
+    person(w, "rm ~/plan.md")
+    assert "plan.md" in a.bash("true").notes
+
+
+def test_the_branch_changed_under_you(each_door):
+    a, b = each_door.sessions(2)
+    assert b.bash("git switch -q feature").silent
+    notes = news(a)
+    assert "main" in notes and "feature" in notes
+    assert news(a) + news(b) == ""
+    person(each_door, "git switch -q --detach")
+    assert "feature" in news(b)
+
+
+def test_a_new_commit_or_a_move_to_another_checkout_is_no_change_of_branch(w):
+    a = w.session()
+    person(w, "git commit -q --allow-empty -m more")
+    assert news(a) == ""
+    a.cwd = w.worktree("side")
+    assert news(a) == ""
+    assert a.bash("git switch -q --detach").silent
+    assert a.bash("git commit -q --allow-empty -m detached").silent
+    assert a.bash("git switch -qc topic").silent
+
+
+@pytest.mark.parametrize("how", ["end", "crash", "release", "expiry"])
+def test_a_file_that_you_were_denied_is_free(w, how):
+    a, b, c = w.sessions(3)
+    a.edit(PAY)
+    assert b.edit(PAY).denial
+    assert news(b) == ""
+    {"end": a.end, "crash": a.crash, "release": lambda: a.guard("release"), "expiry": lambda: w.later(46)}[how]()
+    notes = news(b)
+    assert PAY in notes and "free" in notes
+    assert news(b) + news(c) == ""
+
+
+def test_a_file_is_not_free_while_a_second_holder_remains_or_once_you_took_it(w):
+    a, b, c = w.sessions(3)
+    a.edit(PAY)
+    b.edit(PAY)
+    b.retry()
+    assert c.edit(PAY).denial
+    a.end()
+    assert news(b) + news(c) == ""
+    b.end()
+    assert "free" in news(c)
+
+
+def test_the_same_file_is_being_changed_in_another_worktree(w):
+    a, b = w.session(), w.session(cwd=w.worktree("side"))
+    a.edit(PAY)
+    assert b.edit(CART).silent
+    reply = b.edit(PAY)
+    assert not reply.denial and all(part in reply.notes for part in (PAY, a.id, "worktree"))
+    assert b.edit(PAY).silent
+
+
+def test_a_clone_an_ended_session_or_ones_own_other_worktree_is_no_news(w):
+    w.sh("git clone -q . ../clone")
+    side = w.worktree("side")
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    a.edit(CART)
+    assert b.edit(f"../clone/{PAY}").silent
+    assert a.edit(side / CART).silent
+    a.end()
+    assert b.edit(side / PAY).silent

@@ -1,0 +1,328 @@
+"""What is overwritten anyway can be had back."""
+
+import os
+import re
+import shlex
+import shutil
+import stat
+import sys
+
+import pytest
+from world import CART, LINES, PAY, restore_id
+
+from collision_guard import MAX_COPY
+
+posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX modes and symlinks")
+BINARY = bytes(range(256)) * 3 + b"\r\n\xff\0"
+DAY = 24 * 60
+
+
+def news(agent):
+    return agent.bash("true").notes
+
+
+def insist(agent, command):
+    assert agent.bash(command).denial
+    assert not agent.retry().denial
+
+
+def saved(w):
+    return re.findall(r"^([0-9a-f]+)  ", w.guard("restore").stdout, re.MULTILINE)
+
+
+def stored(w):
+    """The content of every file in the state folder."""
+    return [path.read_bytes() for path in w.state.rglob("*") if path.is_file()]
+
+
+def lose(w, name=PAY, content="precious\n"):
+    """One session's work is removed by another. Returns the first session and the ID that it is given."""
+    a, b = w.sessions(2)
+    a.read(name)
+    a.write(name, content)
+    insist(b, f"rm -- {shlex.quote(name)}")
+    return a, restore_id(news(a))
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [(PAY, b"text\r\nwith no end"), ("art/logo.png", BINARY), ("empty.txt", b""), ("docs/it's \u00e9.md", b"x")],
+    ids=["tracked", "binary", "empty", "odd name"],
+)
+def test_the_very_bytes_come_back(w, name, content):
+    a, loss = lose(w, name, content)
+    done = a.guard("restore", loss)
+    assert done.returncode == 0 and name in done.stdout
+    assert (w.root / name).read_bytes() == content
+
+
+@posix
+def test_the_command_in_the_note_runs_as_it_stands(w):
+    w.script("python3", f'exec {shlex.quote(sys.executable)} "$@"')
+    a, _ = lose(w)
+    w.sh(re.search(r"python3 .*$", a.heard)[0], cwd=w.home)
+    assert w.text(PAY) == "precious\n"
+
+
+@pytest.mark.parametrize("command", ["git stash -u", "git reset --hard && git clean -fd", "rm -rf src", "mv src lib"])
+def test_one_loss_of_many_files_is_one_id(w, command):
+    a, b = w.sessions(2)
+    names = [PAY, CART, *(f"src/new/{number}/file.py" for number in range(20))]
+    for name in names:
+        a.write(name, f"work on {name}")
+    insist(b, command)
+    notes = news(a)
+    assert notes.count(" restore ") == 1
+    assert a.guard("restore", restore_id(notes)).returncode == 0
+    assert [w.text(name) for name in names] == [f"work on {name}" for name in names]
+    assert news(a) == ""
+
+
+def test_a_folder_removed_by_the_person_is_one_id(w):
+    a = w.session()
+    names = [f"new/{number}.py" for number in range(30)]
+    for name in names:
+        a.write(name, name)
+    shutil.rmtree(w.root / "new")
+    loss = restore_id(news(a))
+    assert saved(w) == [loss]
+    w.guard("restore", loss)
+    assert [w.text(name) for name in names] == names
+
+
+@posix
+@pytest.mark.parametrize("by", ["peer", "person"])
+def test_a_file_comes_back_with_its_mode(w, by):
+    a, b = w.sessions(2)
+    a.write("run.sh", "#!/bin/sh\n")
+    a.bash("chmod 750 run.sh")
+    insist(b, "rm run.sh") if by == "peer" else (w.root / "run.sh").unlink()
+    a.guard("restore", restore_id(news(a)))
+    assert stat.S_IMODE((w.root / "run.sh").stat().st_mode) == 0o750
+
+
+@posix
+def test_a_file_written_through_a_link_comes_back_behind_the_link(w):
+    (w.root / "link.py").symlink_to(PAY)
+    a, b = w.sessions(2)
+    a.write("link.py", "precious\n")
+    insist(b, "echo other > link.py")
+    a.guard("restore", restore_id(news(a)))
+    assert (w.root / "link.py").is_symlink() and w.text(PAY) == "precious\n"
+
+
+@posix
+def test_a_link_comes_back_as_a_link(w):
+    a, b = w.sessions(2)
+    a.bash(f"ln -s {PAY} link.py")
+    insist(b, "git clean -f")
+    assert a.guard("restore", restore_id(news(a))).returncode == 0
+    assert os.readlink(w.root / "link.py") == PAY and w.text(PAY) == LINES
+
+
+@posix
+def test_restore_does_not_write_through_a_link_that_took_the_files_place(w):
+    a, loss = lose(w)
+    (w.root / PAY).symlink_to("cart.py")
+    assert a.guard("restore", loss).returncode == 0
+    assert (w.text(PAY), w.text(CART)) == ("precious\n", LINES)
+
+
+def test_the_copy_is_on_disk_before_the_call_is_let_through(each_door):
+    a, b = each_door.sessions(2)
+    a.write(PAY, "precious\n")
+    seen = []
+
+    def look():
+        seen.extend(path.read_bytes() for path in (each_door.state / "rescue").glob("*/*"))
+
+    assert b.call("Bash", {"command": f"rm {PAY}"}, look).denial
+    b.retry()
+    assert b"precious\n" in seen
+
+
+def test_a_destroyer_that_crashes_mid_call_still_leaves_the_copy(w):
+    a, b = w.sessions(2)
+    a.write(PAY, "precious\n")
+    assert b.bash(f"rm {PAY}").denial
+    b.event("PreToolUse", tool_name="Bash", tool_input={"command": f"rm {PAY}"}, tool_use_id="last")
+    (w.root / PAY).unlink()
+    b.crash()
+    a.guard("restore", restore_id(news(a)))
+    assert w.text(PAY) == "precious\n"
+
+
+def test_the_notes_to_both_sides_end_with_the_command(w):
+    a, b = w.sessions(2)
+    a.write("draft.md", "precious\n")
+    assert b.write("draft.md", "other\n").denial
+    notes = [b.retry().notes, news(a)]
+    (loss,) = saved(w)
+    assert [text.endswith(f" restore {loss}") for text in notes] == [True, True]
+
+
+def test_work_of_an_ended_session_that_the_person_removes_is_listed(w):
+    a = w.session()
+    a.write("draft.md", "precious\n")
+    a.end()
+    (w.root / "draft.md").unlink()
+    assert "draft.md" in w.guard("restore").stdout
+    w.guard("restore", *saved(w))
+    assert w.text("draft.md") == "precious\n"
+
+
+@pytest.mark.parametrize("command", [f"echo other > {PAY}", "git checkout .", "rm -r src"])
+def test_a_version_that_nobody_saw_is_saved_before_it_is_replaced(w, command):
+    (w.root / PAY).write_bytes(b"by hand\n")
+    a = w.session()
+    assert not a.bash(command).denial
+    w.guard("restore", *saved(w))
+    assert w.text(PAY) == "by hand\n"
+
+
+def test_ordinary_work_saves_no_loss(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    a.write(PAY, "second\n")
+    a.write("new.txt")
+    a.bash("rm new.txt")
+    b.bash(f"false && rm {PAY}")
+    b.retry()
+    assert w.guard("restore").stdout.strip() == "Nothing has been saved."
+
+
+def test_restore_first_saves_what_it_replaces(w):
+    a, loss = lose(w)
+    (w.root / PAY).write_bytes(b"newer\n")
+    undo = restore_id(a.guard("restore", loss).stdout)
+    assert undo != loss and w.text(PAY) == "precious\n"
+    a.guard("restore", undo)
+    assert w.text(PAY) == "newer\n"
+    a.guard("restore", loss)
+    assert w.text(PAY) == "precious\n"
+
+
+def test_a_peer_whose_work_a_restore_replaces_is_told(w):
+    a, b = w.sessions(2)
+    a.write(PAY, "precious\n")
+    insist(b, f"echo other > {PAY}")
+    a.guard("restore", restore_id(news(a)))
+    b.guard("restore", restore_id(news(b)))
+    assert w.text(PAY) == "other\n"
+
+
+def test_restore_to_another_path_leaves_the_file_alone(w):
+    a, loss = lose(w)
+    a.cwd = w.root / "docs"
+    for target, result in ("old/copy.py", "old/copy.py"), (".", "pay.py"), ("fresh/", "fresh/pay.py"):
+        assert a.guard("restore", loss, "--to", target).returncode == 0
+        assert w.text("docs/" + result) == "precious\n"
+    assert not (w.root / PAY).exists()
+
+
+def test_several_files_keep_their_layout_beneath_the_target(w):
+    a, b = w.sessions(2)
+    for name in ("src/one/same.py", "src/two/same.py"):
+        a.write(name, name)
+    insist(b, "git clean -fd")
+    a.guard("restore", restore_id(news(a)), "--to", "back")
+    assert [w.text(f"back/{part}/same.py") for part in ("one", "two")] == ["src/one/same.py", "src/two/same.py"]
+
+
+def test_restore_refuses_what_it_cannot_do_and_changes_nothing(w):
+    a, loss = lose(w)
+    (w.root / PAY).mkdir()
+    for words in ([loss], ["00000000"], ["../rescue/" + loss], [loss, "--to", "README.md/inside"]):
+        done = a.guard("restore", *words)
+        assert done.returncode and done.stderr and "Traceback" not in done.stderr
+    assert (w.root / PAY).is_dir() and w.text("README.md") == LINES
+
+
+def test_a_damaged_copy_is_not_put_back(w):
+    a, loss = lose(w)
+    (copy,) = (path for path in (w.state / "rescue" / loss).iterdir() if path.read_bytes() == b"precious\n")
+    copy.write_bytes(b"prec")
+    assert a.guard("restore", loss).returncode
+    assert not (w.root / PAY).exists()
+
+
+def test_copies_outlive_the_ledger(w):
+    a, loss = lose(w)
+    for host in w.hosts:
+        host.stdin.close()
+        host.wait()
+    (w.state / "ledger.sqlite").unlink()
+    assert saved(w) == [loss]
+    w.guard("restore", loss)
+    assert w.text(PAY) == "precious\n"
+
+
+@posix
+def test_only_the_user_can_read_the_state(w):
+    before = os.umask(0)
+    try:
+        a, _ = lose(w)
+        a.write(CART)
+    finally:
+        os.umask(before)
+    assert b"precious\n" in stored(w)
+    assert [path for path in (w.state, *w.state.rglob("*")) if path.stat().st_mode & 0o077] == []
+
+
+def test_a_loss_is_kept_for_seven_days_and_then_removed(w):
+    a, loss = lose(w)
+    for minutes in (3 * DAY, 7 * DAY - 90, 7 * DAY - 10):
+        w.later(minutes)
+        news(a)
+    assert saved(w) == [loss]
+    for minutes in (7 * DAY + 90, 7 * DAY + 180):
+        w.later(minutes)
+        news(a)
+    assert saved(w) == [] and b"precious\n" not in stored(w)
+
+
+def test_only_the_last_written_version_is_kept_and_only_until_it_is_committed(w):
+    a = w.session()
+    a.write(PAY, "first\n")
+    a.write(PAY, "second\n")
+    assert b"second\n" in stored(w) and b"first\n" not in stored(w)
+    a.bash("git commit -qam pay")
+    assert b"second\n" not in stored(w)
+
+
+def test_the_oldest_losses_make_room_for_the_newest(w):
+    limit = "import collision_guard\ncollision_guard.MAX_RESCUED = 2500\n"
+    command = w.command
+    w.command = lambda *words: [word.replace("import collision_guard\n", limit) for word in command(*words)]
+    a = w.session()
+    losses = []
+    for number in range(4):
+        a.write(f"{number}.txt", str(number) * 1000)
+        (w.root / f"{number}.txt").unlink()
+        losses.append(restore_id(news(a)))
+    w.later(61)
+    news(a)
+    assert sorted(saved(w)) == sorted(losses[2:])
+
+
+def test_a_file_too_large_to_copy_is_said_to_be_so(w):
+    a, b = w.sessions(2)
+    for name, size in ("fits.bin", MAX_COPY), ("large.bin", MAX_COPY + 1):
+        path = w.root / name
+        a.call("Write", {"file_path": str(path)}, lambda path=path, size=size: path.write_bytes(bytes(size)))
+    assert "too large" not in b.bash("rm fits.bin").denial
+    b.retry()
+    a.guard("restore", restore_id(news(a)))
+    assert (w.root / "fits.bin").stat().st_size == MAX_COPY
+    assert "too large" in b.bash("rm large.bin").denial
+    assert not b.retry().denial
+    notes = news(a)
+    assert "large.bin" in notes and " restore " not in notes
+
+
+def test_restore_does_not_replace_what_it_cannot_save(w):
+    a, loss = lose(w)
+    (w.root / PAY).write_bytes(bytes(MAX_COPY + 1))
+    done = a.guard("restore", loss)
+    assert done.returncode and "--to" in done.stderr
+    assert (w.root / PAY).stat().st_size == MAX_COPY + 1
