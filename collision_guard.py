@@ -489,6 +489,22 @@ def files_beneath(folder: str, budget: Budget, skip: Sequence[str] = CACHES) -> 
                 waiting.append(f"{inner}{entry.name}/")
 
 
+def output_of(command: Sequence[str], environment: dict[str, str], seconds: float) -> str:
+    """What a program prints, or "" if it fails. A timer ends it: subprocess's own timeout waits by polling."""
+    import subprocess
+    import threading
+
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, env=environment) as process:
+        began, timer = time.monotonic(), threading.Timer(seconds, process.kill)
+        timer.start()
+        data = process.communicate()[0]
+        timer.cancel()
+    if process.returncode and time.monotonic() - began >= seconds:
+        raise TimeoutError(f"{command[0]} took too long")
+    return "" if process.returncode else os.fsdecode(data)
+
+
 def first(items: Iterable[T], count: int) -> list[T]:
     return [item for _, item in zip(range(count), items)]
 
@@ -3097,18 +3113,14 @@ class Repo:
 
     def git(self, *words: str) -> str:
         """Prints nothing if it fails. It takes no lock, fetches nothing and runs no configured program."""
-        import subprocess
-
         environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith("GIT_CONFIG_")}
         environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", LC_ALL="C")
         os.environ["NODEFAULTCURRENTDIRECTORYINEXEPATH"] = "1"  # or Windows would run a git.exe in the project
         command = ["git", "-C", self.checkout.root, *(word for guard in self.guards for word in ("-c", guard)), *words]
         try:
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment,
-                                  timeout=self.plan.budget.seconds() * 0.85, check=False)  # fmt: skip
-        except (OSError, subprocess.TimeoutExpired) as error:
+            return output_of(command, environment, self.plan.budget.seconds() * 0.85)
+        except OSError as error:
             raise Unchecked(f"git {words[0]} gave no answer ({type(error).__name__})") from error
-        return "" if done.returncode else os.fsdecode(done.stdout)
 
     def names(self, *words: str) -> set[str]:
         return set(self.git(words[0], "-z", *words[1:]).split("\0")) - {""}
@@ -3704,14 +3716,7 @@ def parse_proc(pid: int, line: str, boot: str) -> Process | None:
 
 
 def run_ps(pid: int) -> str:
-    import subprocess
-
-    command = ["/bin/ps", "-o", "ppid=,stat=,lstart=,comm=", "-p", str(pid)]
-    try:
-        done = subprocess.run(command, env={"LC_ALL": "C", "TZ": "UTC"}, capture_output=True, timeout=0.5, check=False)
-    except subprocess.TimeoutExpired:
-        return ""
-    return os.fsdecode(done.stdout)
+    return output_of(["/bin/ps", "-o", "ppid=,stat=,lstart=,comm=", "-p", str(pid)], {"LC_ALL": "C", "TZ": "UTC"}, 0.5)
 
 
 def parse_ps(pid: int, line: str) -> Process | None:
@@ -4170,7 +4175,7 @@ class Ledger:
                 os.makedirs(self.home, 0o700, exist_ok=True)
                 os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
             self.inode = os.lstat(self.path).st_ino
-            self.connection = sqlite3.connect(self.path, timeout=0, isolation_level=None)
+            self.connection = sqlite3.connect(self.path, timeout=0.01, isolation_level=None)
             self.run("PRAGMA synchronous = OFF")
             self.run("PRAGMA journal_mode = TRUNCATE")
         version = self.run("PRAGMA user_version")[0][0]
@@ -4208,19 +4213,18 @@ class Ledger:
                 if "locked" not in str(error):
                     raise
             waits += 1
-            self.wait(waits)
+            self.check_patience(waits)
 
-    def wait(self, waits: int) -> None:
-        """SQLite's own timeout is per statement. After one long wait in vain, waits are short for half a minute, so
-        that a stopped process holding the lock does not cost every call two seconds."""
+    def check_patience(self, waits: int) -> None:
+        """SQLite's own timeout is per statement, so it is kept short and the call's budget decides. After one long
+        wait in vain, waits are short for half a minute: a stopped process must not cost every call two seconds."""
         marker = self.home + "/busy"
-        marked, used = (status_of(marker), status_of(self.path)) if waits == 30 else (None, None)
+        marked, used = (status_of(marker), status_of(self.path)) if waits == 12 else (None, None)
         gave_up = marked and used and used.st_mtime < marked.st_mtime and abs(time.time() - marked.st_mtime) < 30
         if gave_up or not self.budget.seconds():
             if not gave_up:
                 touch(marker)
             raise Unchecked("the ledger is busy")
-        time.sleep(min(waits * 0.0003, 0.008, self.budget.seconds()))
 
     def __enter__(self) -> None:
         self.afterwards = []
@@ -6977,7 +6981,9 @@ def read_payload() -> Any:
         try:
             chunk = os.read(0, 1 << 16)
         except BlockingIOError:
-            time.sleep(0.0001)
+            import select
+
+            select.select([0], [], [], 0.05)
             continue
         if not chunk:
             break
