@@ -471,3 +471,51 @@ def test_ignored_files_are_not_guarded_by_any_rule(w):
     assert held(w) == {} and news(b) == ""
     a.write("rebuild/out.js")
     assert b.write("rebuild/out.js").denial
+
+
+@pytest.mark.parametrize("words", [["release", CART], ["message", "onlooker", "hello"]])
+def test_a_command_in_the_name_of_a_dead_session_does_not_revive_it(w, words):
+    a, b = w.session(), w.session(session="onlooker")
+    a.edit(PAY)
+    a.edit(CART)
+    a.crash()
+    assert held(w) == {}
+    w.guard(*words, "--session", a.id)
+    assert not b.edit(PAY).denial
+
+
+def test_a_holder_outside_any_host_keeps_its_claim_until_it_expires(w):
+    w.guard("claim", PAY, "--session", "nightly-job", "--for", "3h")
+    a, b = w.sessions(2)
+    w.later(170)
+    assert "nightly-job" in a.edit(PAY).denial
+    w.later(181)
+    assert b.edit(PAY).silent
+
+
+def test_a_claim_on_a_file_that_is_being_written_is_refused(w):
+    a, b = w.sessions(2)
+    a.event("PreToolUse", tool_name="Write", tool_input={"file_path": str(w.root / PAY)}, tool_use_id="slow")
+    assert a.id in refusal(b.guard("claim", PAY))
+
+
+@posix
+def test_a_claim_through_a_link_is_a_claim_on_its_target(w):
+    a, b = w.sessions(2)
+    w.sh("ln -s src code")
+    a.guard("claim", "code")
+    assert b.edit(PAY).denial
+    assert a.guard("release", "src/").returncode == 0
+    assert held(w) == {}
+
+
+def test_claiming_again_renews_the_claim_and_does_not_warn_others_again(w):
+    a, b = w.sessions(2)
+    a.guard("claim", PAY, "--why", "first reason")
+    assert b.edit(PAY).denial
+    w.later(40)
+    a.guard("claim", PAY, "--why", "second reason")
+    w.later(80)
+    assert "second reason" in w.session().edit(PAY).denial
+    assert not b.retry().denial
+    assert "lapsed" not in news(a)

@@ -10,7 +10,7 @@ from world import CART, LINES, PAY, TAX, Agent, World, restore_id
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs shell scripts as programs")
 NOTES, NEW, DEEP, IGNORED = "docs/release notes.md", "src/new.py", "fresh/deep/file.py", "debug.log"
-THEIRS = [PAY, NOTES, NEW, DEEP, IGNORED]
+THEIRS = [PAY, NOTES, NEW, DEEP, IGNORED, "out/bundle.js"]
 
 
 def stranger(agent, folder="."):
@@ -53,9 +53,9 @@ def rows(text):
 
 @pytest.fixture(scope="module")
 def dirty(tmp_path_factory):
-    """A peer with a modified, a staged, two untracked and an ignored file. One more change is nobody's."""
+    """A peer with a modified, a staged, two untracked and two ignored files. One more change is nobody's."""
     w = World(tmp_path_factory.mktemp("dirty"))
-    w.sh("echo '*.log' > .gitignore && git add .gitignore && git commit -qm ignore && echo person >> README.md")
+    w.sh("printf '*.log\\nout/\\n' > .gitignore && git add . && git commit -qm ignore && echo person >> README.md")
     peer = w.session()
     for name in THEIRS:
         peer.write(name, f"work on {name}\n")
@@ -130,6 +130,28 @@ def dirty(tmp_path_factory):
     git clean -f fresh
     docs: git clean -fd
     src: git clean -fd
+    git clean -xdf -- '*.py'
+    git clean -fx
+    git clean -fdx -e out
+    git clean -fdx -e '*.log'
+    git clean -fdx out/bundle.js
+    out: git clean -fdx
+    git stash -q -m words -- src
+    git stash push --include-untracked src
+    git stash -a -- out
+    git reset --merge
+    git reset --keep
+    git checkout -- 'src/*'
+    git restore ':(glob)**/*.py'
+    git restore ':(glob)*.md'
+    git restore ':(literal)src/pay.py'
+    git restore src/
+    git restore "$PWD/src"
+    git checkout -B main
+    git checkout -fb topic
+    git checkout -m feature -- README.md
+    for name in src docs; do git checkout HEAD -- $name; done
+    git diff --name-only | xargs git checkout --
     git rm -f src/pay.py
     git rm -rf docs
     git rm --cached src/pay.py
@@ -164,6 +186,18 @@ def test_a_denial_names_the_work_that_real_git_takes_away(dirty, folder, command
     git add README.md && git commit -m message -- README.md
     git add '*.py' && git commit -m message
     git add -f debug.log && git commit -m message debug.log
+    git add -f out && git commit -m message out
+    git add -Av && git commit --message=src -q
+    git commit -m "$(echo git add -A)" README.md
+    git commit -a -mmessage
+    git commit --amend --no-edit
+    git commit --amend --only -m better
+    git commit --allow-empty -m message --only
+    git commit -C HEAD README.md
+    git commit --author 'A <a@example.invalid>' -m message README.md
+    git commit --cleanup strip -am message
+    git commit --cleanup strip -m message
+    git rm -q --cached src/pay.py && git commit -m message README.md
     git add -n . && git commit -m message README.md
     git add . ':!src' ':!fresh' && git commit -m message
     git reset -q && git add README.md && git commit -m message
@@ -260,6 +294,22 @@ def holding(tmp_path_factory):
     git rm README.md
     git mv src/tax.py docs
     git fetch
+    git switch -c topic origin/feature
+    git checkout -t origin/harmless -b topic
+    git switch --orphan empty
+    git merge --no-edit harmless feature
+    git pull
+    git pull --no-rebase origin
+    git rebase
+    git rebase main feature
+    git rebase --onto HEAD~ HEAD
+    git cherry-pick -x feature~ feature
+    git switch feature && git switch main && git merge feature
+    git apply --exclude=src/cart.py cart.patch
+    git apply --stat cart.patch
+    git diff main feature | git apply --check
+    git stash pop --index 0
+    src: git rm '*.py'
 """)
 def test_a_denial_names_the_held_files_that_real_git_changes(holding, folder, command, tmp_path):
     changed = changed_by(holding.world, folder, command, tmp_path, [PAY, CART, TAX])
@@ -630,3 +680,108 @@ def test_a_locked_index_does_not_blind_the_guard(w):
     a.edit(PAY)
     (w.root / ".git/index.lock").touch()
     assert PAY in b.bash("git stash").denial
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git stash; git stash pop",
+        "git commit -qam work; git reset -q HEAD~",
+        "git commit -qam work; git reset -q --soft HEAD~",
+        "git add -A; git commit --no-such-option",
+        "git switch -qc topic",
+        "git gc -q",
+    ],
+)
+def test_work_that_its_writer_has_shuffled_about_is_still_its_own(w, command):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    for step in command.split("; "):
+        assert a.bash(step).silent
+    assert PAY in b.bash("git reset --hard").denial
+
+
+@pytest.mark.parametrize("command", ["mv draft final", "cp -r draft final", "git add draft && git mv draft final"])
+def test_work_follows_the_folder_that_its_writer_moved_or_copied(w, command):
+    a, b = w.sessions(2)
+    a.write("draft/plan.md")
+    assert a.bash(command).silent
+    assert "final/plan.md" in b.bash("git stash -u").denial
+
+
+def test_work_that_the_person_stashed_and_brought_back_is_still_its_writers(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    w.sh("git stash")
+    assert "gone" in a.read(CART).notes
+    w.sh("git stash pop")
+    assert PAY in b.bash("git reset --hard").denial
+
+
+def test_a_commit_of_an_earlier_version_leaves_the_later_one_at_stake(w):
+    a, b = w.sessions(2)
+    a.edit(PAY, "first")
+    a.bash(f"git add {PAY}")
+    a.edit(PAY, "second")
+    a.bash("git commit -qm first")
+    assert PAY in b.bash("git checkout .").denial
+
+
+def test_the_work_of_a_subagent_that_fell_silent_is_still_its_sessions(w):
+    a, b = w.sessions(2)
+    a.subagent().edit(PAY)
+    w.later(50)
+    assert PAY in b.bash("git reset --hard").denial
+
+
+@pytest.mark.parametrize("command", ["git reset --hard feature", "git checkout -f feature", "git checkout feature ."])
+def test_an_untracked_file_that_another_branch_would_replace_is_at_stake(w, command):
+    w.sh(f"git switch -q feature; echo old > {NEW}; git add .; git commit -qm new; git switch -q main")
+    a, b = w.sessions(2)
+    a.write(NEW)
+    w.later(60)
+    assert NEW in b.bash(command).denial
+
+
+@pytest.mark.parametrize(
+    "command", ["git merge --no-ff -m merge feature", "git cherry-pick feature", "git revert --no-edit HEAD"]
+)
+def test_a_commit_is_the_peers_whichever_command_made_it(w, command):
+    w.sh(f"""git switch -q feature; echo x >> {TAX}; git commit -qam tax
+        git switch -q main; echo x >> {CART}; git commit -qam cart""")
+    a, b = w.sessions(2)
+    assert a.bash(command).silent
+    assert a.id in b.bash("git commit --amend -m better").denial
+
+
+def test_one_file_of_a_peer_is_found_among_hundreds(w):
+    w.sh("mkdir data; for n in $(seq 400); do echo $n > data/$n; done")
+    a, b = w.sessions(2)
+    a.write("data/zz")
+    for command in ("git add .", "git clean -fd"):
+        assert "data/zz" in b.bash(command).denial
+
+
+def test_a_claimed_folder_is_held_against_a_merge(w):
+    w.sh(f"git switch -q feature; echo x | tee -a {TAX} README.md; git commit -qam tax; git switch -q main")
+    a, b = w.sessions(2)
+    a.guard("claim", "src")
+    assert named(b.bash("git merge feature").denial, [PAY, TAX, "README.md"]) == [TAX]
+
+
+def test_a_repository_inside_another_is_a_checkout_of_its_own(w):
+    w.sh("git clone -q . inner")
+    a, b = w.sessions(2)
+    a.edit(f"inner/{PAY}")
+    assert b.bash("git reset --hard && git clean -fd && git switch feature").silent
+    assert PAY in b.bash("git -C inner stash").denial
+    assert PAY in b.bash("git clean -ffd").denial
+
+
+def test_a_configured_autostash_counts(w):
+    a, b = w.sessions(2)
+    w.sh(f"git switch -q feature; echo x >> {TAX}; git commit -qam tax; git switch -q main")
+    w.sh("git config merge.autoStash true")
+    a.edit(PAY)
+    assert ask(b, "git merge --no-autostash feature").silent
+    assert PAY in ask(b, "git merge feature").denial

@@ -1,6 +1,7 @@
 """What a session is told without being denied, and when it is told nothing."""
 
 import os
+import time
 
 import pytest
 from world import CART, LINES, PAY, TAX, Reply, restore_id
@@ -342,7 +343,7 @@ def test_your_work_is_gone(w, command):
         "git commit -qam work",
         "git commit -qam work && git rm -q F",
         "git commit -qam work && git revert --no-edit HEAD",
-        "git commit -qam work && git gc -q && git checkout -q feature -- F",
+        "git commit -qam work && git switch -q feature && git switch -q main",
         "echo more >> F && git commit -qam work && git checkout -q feature -- F",
     ],
 )
@@ -460,3 +461,88 @@ def test_a_clone_an_ended_session_or_ones_own_other_worktree_is_no_news(w):
     assert a.edit(side / CART).silent
     a.end()
     assert b.edit(side / PAY).silent
+
+
+def test_work_that_was_committed_and_packed_since_is_no_alarm(w):
+    a = w.session()
+    a.edit(PAY)
+    w.env["GIT_COMMITTER_DATE"] = f"{int(time.time()) + 5} +0000"
+    person(w, f"git commit -qam work && git gc -q && git checkout -q feature -- {PAY}")
+    assert news(a) == ""
+
+
+def test_both_writers_of_a_file_hear_that_it_is_gone(w):
+    a, b = w.sessions(2)
+    a.edit(PAY, "from a")
+    b.edit(PAY, "from b")
+    b.retry()
+    news(a)
+    person(w, "git checkout .")
+    for agent in (a, b):
+        assert "gone" in news(agent)
+    b.guard("restore", restore_id(b.heard))
+    assert w.text(PAY) == LINES + "from a\nfrom b\n"
+
+
+def test_a_file_that_two_sessions_agreed_to_share_is_not_news_at_every_edit(w):
+    a, b = w.sessions(2)
+    a.edit(PAY, "a0")
+    for agent in (b, a):
+        assert agent.edit(PAY).denial
+        agent.retry()
+    news(a), news(b)
+    a.heard = b.heard = ""
+    for number in range(3):
+        b.edit(PAY, f"b{number}")
+        a.edit(PAY, f"a{number}")
+    assert "wrote over" not in a.heard + b.heard
+
+
+def test_a_peer_that_commits_your_work_has_not_lost_it(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.bash("git commit -qam all")
+    b.retry()
+    person(w, f"git checkout -q feature -- {PAY}")
+    assert news(a) == ""
+
+
+@posix
+def test_a_formatter_that_a_peer_let_loose_is_told_to_both_once(w):
+    w.script("ruff", f"sed 's/^/  /' {PAY} > tidy && mv tidy {PAY}")
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    assert b.bash("ruff format .").denial
+    b.retry()
+    notes = news(a)
+    assert notes.count(PAY) == 1 and "gone" not in notes
+    assert news(a) + news(b) == ""
+
+
+def test_a_loss_while_your_server_runs_is_not_taken_for_yours(w):
+    a = w.session()
+    a.edit(PAY)
+    a.bash("npm run dev", run=False, run_in_background=True)
+    person(w, "git checkout .")
+    assert "gone" in news(a)
+
+
+def test_a_change_of_branch_while_your_server_runs_is_not_taken_for_yours(w):
+    a = w.session()
+    a.bash("npm run dev", run=False, run_in_background=True)
+    person(w, "git switch -q feature")
+    assert "feature" in news(a)
+
+
+def test_a_peers_change_of_branch_during_your_command_is_not_taken_for_yours(w):
+    a, b = w.sessions(2)
+    assert "feature" in a.call("Bash", {"command": "make test"}, lambda: b.bash("git switch -q feature")).notes
+    assert b.heard == ""
+
+
+def test_a_long_queue_of_notes_arrives_whole(w):
+    a, b = w.sessions(2)
+    for number in range(14):
+        b.rpc("tools/call", {"name": "message", "arguments": {"to": a.id, "text": f"<{number}>" + "x" * 900}})
+    news(a), news(a)
+    assert [a.heard.count(f"<{number}>") for number in range(14)] == [1] * 14

@@ -96,7 +96,10 @@ def test_a_file_comes_back_with_its_mode(w, by):
     a, b = w.sessions(2)
     a.write("run.sh", "#!/bin/sh\n")
     a.bash("chmod 750 run.sh")
-    insist(b, "rm run.sh") if by == "peer" else (w.root / "run.sh").unlink()
+    if by == "peer":
+        insist(b, "rm run.sh")
+    else:
+        (w.root / "run.sh").unlink()
     a.guard("restore", restore_id(news(a)))
     assert stat.S_IMODE((w.root / "run.sh").stat().st_mode) == 0o750
 
@@ -326,3 +329,60 @@ def test_restore_does_not_replace_what_it_cannot_save(w):
     done = a.guard("restore", loss)
     assert done.returncode and "--to" in done.stderr
     assert (w.root / PAY).stat().st_size == MAX_COPY + 1
+
+
+def test_what_your_own_script_or_subagent_destroyed_can_be_had_back(w):
+    a = w.session()
+    a.write("one.md", "first draft\n")
+    a.write("two.md", "second draft\n")
+    a.subagent().bash("rm one.md")
+    a.call("Bash", {"command": "make clean"}, (w.root / "two.md").unlink)
+    for loss in saved(w):
+        w.guard("restore", loss)
+    assert (w.text("one.md"), w.text("two.md")) == ("first draft\n", "second draft\n")
+
+
+def test_a_background_command_that_destroys_work_later_is_found_out(w):
+    a, b = w.sessions(2)
+    a.write("draft.md", "precious\n")
+    assert b.bash("sleep 60; rm draft.md", run=False, run_in_background=True).denial
+    b.retry()
+    if a.write("draft.md", "more precious\n").denial:
+        a.retry()
+    (w.root / "draft.md").unlink()
+    w.later(2)
+    a.guard("restore", restore_id(news(a)))
+    assert w.text("draft.md") == "more precious\n"
+
+
+def test_a_second_loss_of_a_restored_file_is_told_again(w):
+    a, loss = lose(w)
+    a.guard("restore", loss)
+    (w.root / PAY).unlink()
+    a.guard("restore", restore_id(news(a)))
+    assert w.text(PAY) == "precious\n"
+
+
+def test_work_in_a_removed_worktree_comes_back(w):
+    side = w.worktree("side")
+    a, b = w.session(cwd=side), w.session()
+    a.write(PAY, "precious\n")
+    insist(b, "git worktree remove --force ../side")
+    a.cwd = w.root
+    a.guard("restore", restore_id(news(a)))
+    assert (side / PAY).read_text() == "precious\n"
+
+
+def test_what_is_written_while_the_destroying_call_waits_for_permission_is_what_comes_back(w):
+    a, b = w.sessions(2)
+    a.write("draft.md", "precious\n")
+
+    def wait_and_remove():
+        if a.edit("draft.md", "and more").denial:
+            a.retry()
+        (w.root / "draft.md").unlink()
+
+    assert b.call("Bash", {"command": "rm draft.md"}, wait_and_remove).denial
+    b.retry()
+    a.guard("restore", restore_id(news(a)))
+    assert w.text("draft.md") == "precious\nand more\n"

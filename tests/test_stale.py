@@ -188,3 +188,46 @@ def test_a_change_by_the_person_is_never_a_denial(w):
     a.read(PAY)
     w.sh(f"echo theirs >> {PAY}")
     assert not a.write(PAY).denial
+
+
+def test_a_large_file_that_was_read_is_not_stale(w):
+    a, b = w.sessions(2)
+    path = w.root / "data.csv"
+    b.call("Write", {"file_path": str(path)}, lambda: path.write_bytes(b"row\n" * 500_000))
+    b.bash("git add . && git commit -qm data")
+    b.end()
+    a.read("data.csv")
+    assert a.write("data.csv").silent
+
+
+def test_a_read_that_began_before_the_write_does_not_clear_it(w):
+    a, b = w.sessions(2)
+    a.call("Bash", {"command": f"cat {PAY}; make test"}, lambda: b.edit(PAY))
+    b.end()
+    assert a.write(PAY).denial
+
+
+def test_a_read_in_the_command_that_replaces_the_file_comes_too_late(behind):
+    assert behind.bash(f"cat {PAY} && echo x > {PAY}").denial
+
+
+def test_what_a_script_of_a_peer_did_to_its_own_file_is_stale_too(w):
+    a, b = w.sessions(2)
+    b.edit(PAY)
+    a.read(PAY)
+    b.call("Bash", {"command": "make"}, lambda: w.sh(f"echo generated >> {PAY}"))
+    b.end()
+    assert a.write(PAY).denial
+
+
+def test_a_subagent_may_replace_what_a_stopped_sibling_made_before_it_began(w):
+    parent = w.session()
+    first = parent.subagent()
+    first.write("report.md", "first\n")
+    first.end()
+    assert parent.subagent().write("report.md", "second\n").silent
+
+
+def test_a_stale_file_that_the_caller_has_since_reset_is_not_stale(behind):
+    behind.bash("git checkout .")
+    assert behind.write(PAY).silent
