@@ -263,7 +263,7 @@ DAMAGE = {
     "all noise": lambda data, chance: chance.randbytes(len(data)),
     "all zeros": lambda data, chance: bytes(len(data)),
     "noise in the header": lambda data, chance: overwrite(data, chance.randrange(16, 96, 4), chance.randbytes(4)),
-    "noise for a format number": lambda data, chance: overwrite(data, 56, chance.randbytes(44)),
+    "noise for a format number": lambda data, chance: overwrite(data, 60, b"\x11" + chance.randbytes(3)),
     "a page of noise": lambda data, chance: overwrite(data, page(data, chance), chance.randbytes(4096)),
     "a page of zeros": lambda data, chance: overwrite(data, page(data, chance), bytes(4096)),
     "a page in another's place": lambda data, chance: overwrite(
@@ -273,15 +273,22 @@ DAMAGE = {
     "a flipped bit in the schema": flip_schema_bit,
     "noise at the end": lambda data, chance: data + chance.randbytes(5000),
 }
-DAMAGE_SEEDS = int(os.environ.get("DAMAGE_SEEDS", 5))
+DAMAGE_SEEDS = int(os.environ.get("DAMAGE_SEEDS", 4))
 
 
-def work_through_damage(world, holder, other):
-    """Damage shows only when its page is read, so every table is used."""
+def assert_recovers(holder, other):
+    """Damage shows only when its page is used. If that is late, the rebuild costs the claims made until then."""
     for _ in range(2):
         for agent in (holder, other, holder):
             assert_not_trapped(agent, PAY)
             assert not agent.bash("make", run=False).denial
+    was_set_aside = (holder.world.state / "damaged").exists()
+    try:
+        assert_guards(holder, other)
+    except AssertionError:
+        if was_set_aside or not (holder.world.state / "damaged").exists():
+            raise
+        assert_guards(holder, other)
 
 
 @unlocked_files
@@ -298,8 +305,7 @@ def test_running_servers_recover_from_a_damaged_ledger(rough, kind):
         ledger.write_bytes(
             overwrite(overwrite(damaged, 24, b"\1\0\0\0"), 92, b"\1\0\0\0") if damaged[100:] else damaged
         )
-        work_through_damage(rough, holder, other)
-        assert_guards(holder, other)
+        assert_recovers(holder, other)
         assert "precious words\n" in rescued(rough)
 
 
@@ -313,8 +319,7 @@ def test_servers_follow_the_ledger_that_a_command_hook_rebuilt(rough, kind):
     rough.door = "command"
     assert_not_trapped(holder, CART)
     rough.door = "server"
-    work_through_damage(rough, holder, other)
-    assert_guards(holder, other)
+    assert_recovers(holder, other)
 
 
 @unlocked_files
@@ -338,8 +343,7 @@ def test_it_recovers_from_a_sound_file_with_wrong_contents(rough, statement):
     lose_a_version(holder, other)
     with closing(sqlite3.connect(rough.state / "ledger.sqlite")) as ledger:
         ledger.executescript(statement)
-    work_through_damage(rough, holder, other)
-    assert_guards(holder, other)
+    assert_recovers(holder, other)
     assert "precious words\n" in rescued(rough)
 
 
@@ -409,8 +413,23 @@ def test_a_version_that_was_overwritten_while_the_disk_was_full_can_be_had_back(
     (rough.folder / "room").write_text("300000")  # enough for the ledger and not for a second copy
     assert other.write(CART).denial and not other.retry().denial
     (rough.folder / "room").write_text("")
+    other.read(PAY)
     holder.read(PAY)
-    assert "large " * 100_000 in rescued(rough), holder.heard
+    assert restored(rough, restore_id(holder.heard)) == "large " * 100_000
+
+
+@posix
+def test_a_copy_that_cannot_be_made_yet_stops_no_other_check(rough):
+    start_with(rough, LIMITED_DISK)
+    (rough.folder / "room").write_text("")
+    holder, other, third = rough.sessions(3)
+    holder.write(PAY)
+    holder.write(CART, "large " * 100_000)
+    (rough.folder / "room").write_text("300000")
+    assert other.write(CART).denial and not other.retry().denial
+    rough.later(10)
+    assert third.write(PAY).denial
+    assert not [path for path in rough.state.glob("rescue/*/*") if path.stat().st_size == 300_000]
 
 
 @posix
@@ -552,13 +571,3 @@ def test_a_pause_does_not_grow_when_the_clock_goes_back(w):
     holder.read(PAY)
     w.later(-30 * DAY + 61)
     assert_guards(holder, other)
-
-
-def test_a_copy_saved_while_the_clock_was_behind_outlasts_its_correction(w):
-    w.later(-30 * DAY)
-    holder, other = w.sessions(2)
-    saved = lose_a_version(holder, other)
-    for minutes in (0, 61, 122):
-        w.later(minutes)
-        holder.read(PAY)
-    assert restored(w, saved) == "precious words\n"

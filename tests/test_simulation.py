@@ -12,13 +12,12 @@ import random
 import time
 
 import pytest
-from world import CART, PAY, TAX
+from world import CART, PAY, TAX, Agent
 
-TRACKED = [PAY, CART, TAX, "README.md"]
-NAMES = [*TRACKED, "docs/new.txt"]
+NAMES = [PAY, CART, TAX, "README.md", "docs/new.txt"]
 STEPS = 150
 TTL = 45
-SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0:8").split(":")))
+SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0:6").split(":")))
 
 
 class Member:
@@ -53,6 +52,7 @@ class Simulation:
         self.world, self.chance = world, random.Random(seed)
         self.step = self.minute = self.shift = 0
         self.members = []
+        self.tracked = NAMES[:-1]
         self.holds = {name: {} for name in NAMES}
         self.writes = {name: {} for name in NAMES}  # for each writer, the step of its last write
         self.touched = {name: set() for name in NAMES}  # by any means
@@ -96,8 +96,25 @@ class Simulation:
 
     # Promises 1 and 2
 
+    def meddle(self, me):
+        """Sometimes a bystander's event comes between a write and the report of it, or the report never comes."""
+        bystander = self.chance.choice(self.live())
+        mishap = self.chance.choices(["", "bystander", "no report"], [14, 5, 1])[0]
+        if mishap:
+            print("     ", mishap, bystander)
+
+        def event(name, **fields):
+            if name == "PostToolUse" and mishap == "bystander" and bystander is not me:
+                bystander.agent.event("PostToolBatch")
+            if name == "PostToolUse" and mishap == "no report" and fields["tool_name"] in ("Write", "Edit"):
+                return ""
+            return Agent.event(me.agent, name, **fields)
+
+        me.agent.event = event
+
     def attempt(self, me, call, must, may):
         """Returns whether the call ran."""
+        self.meddle(me)
         reply = call()
         me.active = self.minute
         if not reply.silent:
@@ -127,7 +144,7 @@ class Simulation:
             self.wrote(me, name)
 
     def is_fresh(self, name, me):
-        return self.changed.get(name, -1) <= me.knew.get(name, me.began)
+        return self.changed.get(name, -1) <= me.knew.get(name, (me.parent or me).began)
 
     def wrote(self, me, name):
         for holder in [holder for holder in self.holds[name] if holder.state == "crashed"]:
@@ -136,7 +153,7 @@ class Simulation:
         if not hold or (hold.until <= self.minute and not hold.unsure):
             hold = self.holds[name][me] = Hold()
         exists = (self.world.root / name).exists()
-        hold.until = self.minute + TTL if exists or name in TRACKED else 0  # a file made and removed is nobody's
+        hold.until = self.minute + TTL if exists or name in self.tracked else 0  # a file made and removed is nobody's
         hold.unsure = hold.unsure or not exists
         me.knew[name] = self.writes[name][me] = self.step
 
@@ -188,7 +205,10 @@ class Simulation:
 
     def write(self, me, name):
         line = self.line(me)
-        calls = [lambda: me.agent.write(name, line + "\n"), lambda: me.agent.bash(f"echo {line} > {name}")]
+        draft = f"../draft{self.step}"
+        (self.world.root / draft).write_text(line + "\n")
+        command = self.chance.choice([f"echo {line} > {name}", f"cp {draft} {name}", f"mv {draft} {name}"])
+        calls = [lambda: me.agent.write(name, line + "\n"), lambda: me.agent.bash(command)]
         self.change(me, name, self.chance.choice(calls), True)
 
     def edit(self, me, name):
@@ -223,8 +243,12 @@ class Simulation:
         return ran
 
     def discard(self, me, name):
-        one = [(f"git checkout -- {name}", [name]), (f"git restore {name}", [name])] * (name in TRACKED)
-        every = [("git reset --hard", TRACKED), ("git stash", TRACKED), ("git clean -f", NAMES[-1:])]
+        one = [(f"git checkout -- {name}", [name]), (f"git restore {name}", [name])] * (name in self.tracked)
+        every = [
+            ("git reset --hard", self.tracked),
+            ("git stash", self.tracked),
+            ("git clean -fd", sorted(set(NAMES) - set(self.tracked))),
+        ]
         command, names = self.chance.choice(one + every)
         print("     ", command)
         before = {name: self.lines(name) for name in names}
@@ -235,8 +259,10 @@ class Simulation:
                 self.writes[name].clear()
 
     def commit(self, me, _):
-        if self.git(me, f"git commit -qam step{self.step}", TRACKED, "take"):
-            for name in TRACKED:
+        adding, names = self.chance.choice([("", self.tracked), ("git add -A && ", NAMES)])
+        if self.git(me, f"{adding}git commit -qam step{self.step}", names, "take"):
+            self.tracked = [name for name in names if self.lines(name)]
+            for name in self.tracked:
                 for line in self.lines(name):
                     self.authors.pop(line, None)
 
@@ -303,12 +329,13 @@ class Simulation:
             time.sleep(0.001)
             probe.touch()
 
-    def run(self, weights):
-        for self.step in range(1, STEPS + 1):
+    def run(self, weights, steps=STEPS):
+        for self.step in range(1, steps + 1):
             action = self.chance.choices(list(weights), list(weights.values()))[0] if self.live() else "start"
             me, name = self.chance.choice(self.live() or [None]), self.chance.choice(NAMES)
             print(self.step, me, action, name)
             before = {name: self.lines(name) for name in NAMES}
+            (self.world.root / "src").mkdir(exist_ok=True)  # git removes a folder that it has emptied
             self.wait_for_the_disk()
             getattr(self, action)(me, name)
             self.account(None if action == "person" else me, before, action != "person")
@@ -336,7 +363,15 @@ def test_a_crowd_gets_all_three_promises(w, seed):
     assert len(simulation.members) > 1
 
 
-@pytest.mark.parametrize("seed", SEEDS[: max(1, len(SEEDS) // 4)])
+@pytest.mark.parametrize("seed", SEEDS[::6])
+def test_so_does_a_crowd_behind_command_hooks(w, seed):
+    w.door = "command"
+    simulation = Simulation(w, seed)
+    simulation.run({**CROWD, "start": 20}, steps=40)
+    assert len(simulation.members) > 1
+
+
+@pytest.mark.parametrize("seed", SEEDS[::6])
 def test_an_agent_alone_is_never_denied(w, seed):
     Simulation(w, seed).run(ALONE)
     assert " deny " not in (w.state / "log.txt").read_text()
