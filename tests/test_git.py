@@ -1,6 +1,7 @@
 """Git commands are denied for what they really put at stake, and for nothing else."""
 
 import os
+import random
 import re
 import shlex
 import shutil
@@ -689,6 +690,7 @@ def test_a_locked_index_does_not_blind_the_guard(w):
         "git commit -qam work; git reset -q HEAD~",
         "git commit -qam work; git reset -q --soft HEAD~",
         "git add -A; git commit --no-such-option",
+        f"git add -A; echo second thoughts >> {PAY}; git checkout -- {PAY}",
         "git switch -qc topic",
         "git gc -q",
     ],
@@ -785,3 +787,23 @@ def test_a_configured_autostash_counts(w):
     a.edit(PAY)
     assert ask(b, "git merge --no-autostash feature").silent
     assert PAY in ask(b, "git merge feature").denial
+
+
+HISTORY = [
+    "echo {n} >> {f}", "echo {n} > {f}", "echo {n} > {f}", "rm -f {f}", "mv {f} {g}", "cp {f} {g}", "git add {f}",
+    "git add -A", "git commit -m {n}", "git commit -am {n}", "git commit -m {n} {f}", "git checkout -- {f}",
+    "git rm -f {f}", "git mv {f} {g}", "git stash && git stash pop", "git reset", "git reset --hard", "git clean -f",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_after_any_history_the_work_at_stake_is_what_git_calls_changed(w, seed):
+    a, rng, names, steps = w.session(), random.Random(seed), [PAY, CART, NEW], []
+    for number in range(15):
+        f, g = rng.sample(names, 2)
+        steps.append(rng.choice(HISTORY).format(f=f, g=g, n=number))
+        a.bash(steps[-1])
+        changed = {line[3:] for line in w.sh("git status --porcelain --no-renames -uall").stdout.splitlines()}
+        present = [name for name in changed if (w.root / name).exists()]
+        unsaved = {name for name in present if w.text(name) != w.sh(f"git show HEAD:{name}", check=False).stdout}
+        assert unsaved <= set(named(ask(a, "git stash -u").denial, names)) <= changed, "; ".join(steps)

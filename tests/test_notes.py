@@ -1,6 +1,7 @@
 """What a session is told without being denied, and when it is told nothing."""
 
 import os
+import random
 import time
 
 import pytest
@@ -546,3 +547,48 @@ def test_a_long_queue_of_notes_arrives_whole(w):
         b.rpc("tools/call", {"name": "message", "arguments": {"to": a.id, "text": f"<{number}>" + "x" * 900}})
     news(a), news(a)
     assert [a.heard.count(f"<{number}>") for number in range(14)] == [1] * 14
+
+
+OWN_WORK = [
+    "echo {n} >> {f}", "echo {n} > {f}", "rm -f {f}", "mv {f} {g}", "cp {f} {g}", "sed -i.bak s/1/{n}/ {f}", "cat {f}",
+    "generate {f} {n}", "git add -- {f}", "git add -- {f} && git commit -qm {n} -- {f}", "git checkout -- {f}",
+    "git checkout HEAD -- {f}", "git rm -qf {f}", "git mv {f} {g}", "git stash push -q -- {f} && git stash pop -q",
+    "git clean -fq -- {f}", "chmod +x {f}", "echo {n} > {f}.new && mv {f}.new {f}",
+]  # fmt: skip
+WHOLE_CHECKOUT = [
+    "git stash -u", "git stash pop", "git reset --hard", "git add -A && git commit -m {n}", "git reset HEAD~",
+    "git switch -c topic{n}", "git switch feature", "git switch main", "git merge --no-edit feature", "git clean -fd",
+    "git commit -a --amend -m {n}", "rm -r src; mkdir src", "git revert --no-edit HEAD", "git reset --hard HEAD~",
+]  # fmt: skip
+
+
+def work_at_random(w, seed, files, commands):
+    """Takes the files of each agent. If a call draws a word from the guard, returns all calls so far and the reply."""
+    w.script("generate", 'echo "$2" > "$1"')
+    rng, steps = random.Random(seed), []
+    for number in range(40):
+        agent = rng.choice(list(files))
+        f, g = rng.sample(files[agent], 2)
+        step = rng.choice(["Write", "Read", *commands]).format(f=f, g=g, n=number)
+        steps.append(f"{agent.id}: {step}" + f" {f}" * (" " not in step))
+        if step == "Write":
+            reply = agent.write(f, f"version {number}\n")
+        else:
+            reply = agent.read(f) if step == "Read" else agent.bash(step)
+        if not reply.silent:
+            return "\n".join([*steps, repr(reply)])
+    return ""
+
+
+@posix
+@pytest.mark.parametrize("seed", range(2))
+def test_whatever_a_session_does_alone_it_hears_nothing(w, seed):
+    files = {w.session(): [PAY, CART, "src/new.py"]}
+    assert work_at_random(w, seed, files, OWN_WORK + WHOLE_CHECKOUT) == ""
+
+
+@posix
+@pytest.mark.parametrize("seed", range(2))
+def test_sessions_that_keep_to_their_own_files_hear_nothing(w, seed):
+    files = {w.session(): [PAY, CART, "src/new.py"], w.session(): [TAX, "README.md", "src/other.py"]}
+    assert work_at_random(w, seed, files, OWN_WORK) == ""
