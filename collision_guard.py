@@ -52,11 +52,12 @@ MINUTE, HOUR, DAY, MB = 60, 3600, 86400, 1 << 20
 MAX_WAIT = 1.9  # seconds for one hook call, all its waits together
 MAX_PAYLOAD = 8 * MB
 MAX_COMMAND = MB
-MAX_SCRIPT = MB // 4  # inline Python or JavaScript
+MAX_SCRIPT = MB // 8  # inline Python or JavaScript
 MAX_NESTING = 40
 MAX_STEPS = 2_000_000  # of reading one call: tokens, folder entries, text made by expansion
 MAX_FILES = 5000  # that one call names
 MAX_COPY = 10 * MB
+SMALL_FOLDER = 200  # files
 
 UNKNOWN = "\0"  # stands for text that only running the command would tell; no real argument can hold it
 
@@ -181,6 +182,7 @@ class Plan:
         self.opaque = False  # it runs something that may write files which its text does not name
         self.background = False
         self.programs = 0
+        self.folder = ""  # where its first opaque program runs
         self.makes: list[list[str]] = []  # COMMIT or STASH, the checkout, and the objects of that kind beforehand
         self.asks = ""  # it runs one of the guard's own commands: a checksum of the arguments
 
@@ -507,6 +509,12 @@ def output_of(command: Sequence[str], environment: dict[str, str], seconds: floa
 
 def first(items: Iterable[T], count: int) -> list[T]:
     return [item for _, item in zip(range(count), items)]
+
+
+def small_folder(folder: str, budget: Budget) -> list[str]:
+    """Its files, unless there are too many to follow one by one or it is a cache."""
+    names = first(files_beneath(folder, budget), SMALL_FOLDER + 1) if os.path.basename(folder) not in CACHES else []
+    return names if len(names) <= SMALL_FOLDER else []
 
 
 # ======================================================================================================================
@@ -844,7 +852,7 @@ class Parser:
 
     def test(self, _opener: str) -> Node:
         """In `[[ ]]`, `>` and `&&` are plain words."""
-        words: list[Word] = [[(TEXT, "test", False)]]
+        words: list[Word] = [[(TEXT, "[[", True)]]
         while not self.accept("]]") and self.at < len(self.text):
             words.append(self.word() or [(TEXT, self.take(r"[\s\S]"), True)])
         return Node("simple", words=words)
@@ -983,6 +991,7 @@ class Args:
                 self.options.append((name, next(rest, "") if name in takers and not equals else value))
             else:
                 self.cluster(word, takers, rest)
+        self.names = {name for name, _ in self.options}
 
     def cluster(self, word: str, takers: list[str], rest: Iterator[str]) -> None:
         for at, letter in enumerate(word[1:64], 2):
@@ -997,7 +1006,7 @@ class Args:
         return [value for name, value in self.options if name in wanted]
 
     def has(self, names: str) -> bool:
-        return bool(self.values(names))
+        return not self.names.isdisjoint(names.split())
 
     def value(self, names: str, default: str = "") -> str:
         return (self.values(names) or [default])[-1]
@@ -1070,8 +1079,12 @@ class Shell:
         """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved."""
         path = self.path(name)
         self.does(EDIT if append or path in output.inputs or path in self.remembered else REPLACE, name, follow)
+        if append:
+            inputs, output = output.inputs | self.content(name).inputs, Output()
+            self.budget.spend(len(inputs))
+            output.inputs = inputs
         if path:
-            self.written[path] = Output() if append else output
+            self.written[path] = output
 
     def content(self, name: str) -> Output:
         path = self.path(name)
@@ -1477,7 +1490,9 @@ def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
     arguments: list[str] = []
     for word in words[count:]:
         known = not arguments or program_for(sh, Run(arguments[:1], stdin)) or arguments[0] in sh.functions
-        arguments += expand(sh, word, globs=bool(known) and arguments[:1] != ["ls"])  # `ls` expands its own, if need be
+        arguments += expand(
+            sh, word, globs=bool(known) and arguments[:1] not in (["ls"], ["[["])
+        )  # `ls` expands its own, if need be
     inputs = sh.inputs
     output = run_program(inner, arguments, stdin) if node.words else Output(stdin.text)  # as in `$(< file)`
     output.inputs |= inputs
@@ -1513,6 +1528,8 @@ def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
     output = program(sh, run) if program else None
     if not program and run.name not in HARMLESS:
         sh.plan.opaque = True
+    if sh.plan.opaque and not sh.plan.folder:
+        sh.plan.folder = sh.cwd
     if output is None:
         output = Output()
         output.inputs = stdin.inputs.union(*(sh.content(word).inputs for word in run.words[:20] if len(word) < 999))
@@ -1587,8 +1604,8 @@ def evaluate_test(sh: Shell, run: Run) -> Output:
     words = words[negated:]
     if UNKNOWN in "".join(words):
         return Output("")
-    if len(words) == 3 and words[1] in ("=", "==", "!=") and not re.search(r"[*?[]", words[2]):
-        return Output("", ((words[0] == words[2]) != (words[1] == "!=")) != negated)
+    if len(words) == 3 and words[1] in ("=", "==", "!="):
+        return Output("", (matches(words[0], words[2]) != (words[1] == "!=")) != negated)
     if len(words) == 2 and words[0] in ("-z", "-n"):
         return Output("", (bool(words[1]) == (words[0] == "-n")) != negated)
     check = FILE_TESTS.get(words[0]) if len(words) == 2 else None
@@ -1675,24 +1692,25 @@ def wrapper(valued: str = "", skip: int = 0, verbs: str = "", folder: str = "", 
     """A program that runs another. It may need one of `verbs` first, and takes `skip` operands of its own."""
 
     def unwrap(sh: Shell, run: Run) -> Output | None:
-        args = Args(run.words, valued, in_order=True)
-        options = args.options
+        args = outer = Args(run.words, valued, in_order=True)
         if verbs and args.operand(0) not in verbs.split():
             if args.operand(0) not in ("prettier", "eslint", "biome", "lint-staged"):  # yarn and pnpm need no verb
                 sh.plan.opaque = True
                 return None
         elif verbs:
-            args = Args(args.operands[1:], valued, in_order=True)
-            args.options += options
+            args = Args(args.operands[1 + (args.operands[:2] == ["tool", "run"]) :], valued, in_order=True)
+            args.options += outer.options
+            args.names |= outer.names
         if args.has(unless):
             return None
         inner, words = sh.fork(), args.operands[skip:]
         if args.has(folder):
             inner.cwd = sh.path(args.value(folder))
         words = ["sh", *words] if run.name == "flock" and words[:1] == ["-c"] else words
-        while words and run.name in ("env", "sudo") and "=" in words[0]:
-            assign(inner, [(TEXT, words.pop(0), False)])
-        return run_program(inner, words, run.stdin)
+        count = next((at for at, word in enumerate(words) if "=" not in word or run.name not in ("env", "sudo")), 0)
+        for word in words[:count]:
+            assign(inner, [(TEXT, word, False)])
+        return run_program(inner, words[count:], run.stdin)
 
     return unwrap
 
@@ -1718,6 +1736,16 @@ PATH_METHODS = {"write_text": REPLACE, "write_bytes": REPLACE, "read_text": READ
                 "rename": MOVE, "replace": MOVE}  # fmt: skip
 
 
+def fill_folder(sh: Shell, origin: str, target: str) -> None:
+    """The files of a small folder are claimed at their new place. A larger one is a sweep."""
+    names = small_folder(origin, sh.budget) if sh.path(target) and is_guarded(sh.path(target), sh.plan.settings) else []
+    for name in names:
+        sh.does(REPLACE, f"{target}/{name}", follow=False)
+    if not names and sh.is_folder(target):
+        sh.does(REPLACE, target, covers=lambda name: os.path.lexists(f"{origin}/{name}"))
+    sh.made.add(sh.path(target).rstrip("/"))
+
+
 def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True) -> None:
     """Copies, or with MOVE moves, a file or folder to exactly `target`."""
     origin = sh.path(source)
@@ -1725,10 +1753,8 @@ def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True)
         return
     if not sh.is_folder(source):
         sh.saves(target, sh.content(source), follow=follow and how != MOVE)
-    elif sh.is_folder(target):
-        sh.does(REPLACE, target, covers=lambda name: os.path.lexists(f"{origin}/{name}"))
     else:
-        sh.made.add(sh.path(target).rstrip("/"))
+        fill_folder(sh, origin, target)
     if how == MOVE:
         sh.changes(MOVE, source, follow=False, covers=everything)
 
@@ -1774,6 +1800,7 @@ class PythonReader:
         self.names: dict[str, Any] = {"sys.argv": argv}
         self.imports = {name: name for name in ("os", "shutil", "sys", "pathlib")}
         self.functions: dict[str, ast.FunctionDef] = {}
+        self.found: set[str] = set()  # the files that a glob or a listing gave
         self.picking = False  # inside a loop over files found by a glob
         self.skipping = False  # the rest of this round of the loop does not run
 
@@ -1886,7 +1913,7 @@ class PythonReader:
         """In a loop over many files, a test that cannot be worked out is what picks among them, and is not guessed."""
         outer, values = self.picking, []
         for item in items if isinstance(items, (list, dict)) else [None]:
-            self.picking, self.skipping = outer or isinstance(item, PathValue), False
+            self.picking, self.skipping = outer or (isinstance(item, str) and item in self.found), False
             self.bind(target, item)
             values.append(self.block(body))
         self.picking, self.skipping = outer, False
@@ -1961,7 +1988,7 @@ class PythonReader:
             for file in files if isinstance(files, list) else [files]:
                 code_does(self.sh, EDIT, [file])
         elif module in ("os", "shutil") and last in CODE_CALLS:
-            code_does(self.sh, CODE_CALLS[last], values)
+            code_does(self.sh, CODE_CALLS[last], values + [named[name] for name in ("src", "dst") if name in named])
         elif name == "os.system" or (module == "subprocess" and values):
             command = values[0] if values and isinstance(values[0], list) else ["sh", "-c", *values[:1]]
             run_program(self.sh.fork(), ["env", "-C", text_of(named.get("cwd", ".")), *map(text_of, command)], Output())
@@ -1978,19 +2005,26 @@ class PythonReader:
         if name in ("os.path.exists", "os.path.isfile"):
             return self.path_method(PathValue(joined_up), "exists", [], {})
         if name == "glob.glob":
-            return self.globbed("", joined_up)
+            return list(map(str, self.globbed("", joined_up)))
+        if name == "os.listdir":
+            return [os.path.basename(str(path)) for path in self.globbed(joined_up, "*")]
         if name in ("os.getenv", "os.environ.get"):
             return self.sh.value(texts[0] if texts else "")
         if name in ("os.path.expanduser", "pathlib.Path.home"):
-            return PathValue(expand_text(self.sh, [(TEXT, joined_up if texts else "~", False)]))
+            home = expand_text(self.sh, [(TEXT, joined_up if texts else "~", False)])
+            return home if texts else PathValue(home)
         if name in ("pathlib.Path", "pathlib.Path.cwd"):
             return PathValue(joined_up)
-        return joined_up if name in ("str", "os.path.join", "os.path.abspath", "os.getcwd") else None
+        return str(joined_up) if name in ("str", "os.path.join", "os.path.abspath", "os.getcwd") else None
 
     def globbed(self, folder: str, pattern: str) -> list[PathValue]:
-        return [PathValue(name) for name in deep_glob(self.sh, os.path.join(folder, pattern))]
+        names = deep_glob(self.sh, os.path.join(folder, pattern))
+        self.found.update(names, [os.path.basename(name) for name in names])
+        return list(map(PathValue, names))
 
     def text_method(self, text: str, method: str, values: list[Any]) -> Any:
+        if method == "split" and not values:
+            return text.split()
         if method == "format":
             return filled(text, r"\{\}", values)
         if method in ("startswith", "endswith") and values and isinstance(values[0], str) and UNKNOWN not in text:
@@ -2009,14 +2043,17 @@ class PythonReader:
         elif method in ("glob", "rglob"):
             return self.globbed(path, text if method == "glob" else "**/" + text)
         elif method == "expanduser":
-            return self.made_from("os.path.expanduser", [path])
-        results = {"resolve": path, "absolute": path, "joinpath": os.path.join(path, text),
+            return PathValue(self.made_from("os.path.expanduser", [path]))
+        elif method == "iterdir":
+            return self.globbed(path, "*")
+        results = {"resolve": path, "absolute": path, "joinpath": os.path.join(path, *map(text_of, values)),
+                   "with_name": os.path.join(os.path.dirname(path), text),
                    "with_suffix": os.path.splitext(path)[0] + text}  # fmt: skip
         return PathValue(results[method]) if method in results else None
 
     def open(self, values: list[Any], named: dict[str, Any]) -> None:
         mode = values[1] if len(values) > 1 else named.get("mode", "r")
-        if isinstance(mode, str):
+        if isinstance(mode, str) and not ("x" in mode and self.sh.exists(text_of(values[0]))):
             code_does(self.sh, REPLACE if "w" in mode else EDIT if set(mode) & set("ax+") else READ, values)
 
     def call_function(self, name: str, values: list[Any], named: dict[str, Any]) -> None:
@@ -2172,6 +2209,7 @@ def touch_files(sh: Shell, run: Run) -> None:
 
 def make_folders(sh: Shell, run: Run) -> None:
     for path in map(sh.path, Args(run.words, "-m --mode").operands):
+        sh.budget.spend(len(path) * path.count("/") // 32)
         sh.made.update([path.rstrip("/"), *folders_above(path)])
 
 
@@ -2190,6 +2228,7 @@ def copy_files(sh: Shell, run: Run) -> None:
     sources, target = (args.operands, folder + "/") if folder else (args.operands[:-1], "".join(args.operands[-1:]))
     keeps = (
         args.has("-n --no-clobber")
+        or (args.has("-i") and not args.has("-f"))
         or args.value("--update").startswith("none")
         or (run.name == "ln" and not args.has("-f --force"))
     )
@@ -2220,7 +2259,7 @@ def rsync(sh: Shell, run: Run) -> None:
 
 
 def synced(origin: str, args: Args) -> Callable[[str], bool]:
-    deletes = any(name.startswith("--delete") for name, _ in args.options)
+    deletes = any(name.startswith("--delete") for name in args.names)
     excluded = args.values("--exclude")
     return lambda name: (deletes or os.path.lexists(f"{origin}/{name}")) and not matches_any(name, excluded)
 
@@ -2239,7 +2278,7 @@ def sed(sh: Shell, run: Run) -> Output | None:
     scripts = args.values("-e --expression")
     names = args.operands if scripts or args.has("-f --file") else args.operands[1:]
     for script in scripts or args.operands[:1]:
-        for name in re.findall(r"(?m)^(?:[\d,$]*|/[^/\n]*/)w (.+)$", script):
+        for name in re.findall(r"(?m)^(?:[\d,$]*|/[^/\n]*/|s/[^/\n]*/[^/\n]*/g?)w (.+)$", script):
             sh.does(REPLACE, name)
     if not args.has("-i --in-place"):
         output = shown(sh, names, run.stdin)
@@ -2294,7 +2333,7 @@ def stripped(name: str, count: str) -> str:
 
 def patched_names(patch: str) -> list[str]:
     """The names in a unified diff's headers, as written."""
-    pairs = re.findall(r"(?m)^--- ([^\t\r\n]+)[^\n]*\n\+\+\+ ([^\t\r\n]+)", patch)
+    pairs = re.findall(r"(?m)^--- ([^\t\r\n]+)(?:[\t\r][^\n]*)?\n\+\+\+ ([^\t\r\n]+)", patch)
     names = [old if new == "/dev/null" else new for old, new in pairs]
     names += ["a/" + name for name in re.findall(r"(?m)^rename (?:from|to) ([^\r\n]+)", patch)]
     return [unquote_name(name) for name in names]
@@ -2387,7 +2426,9 @@ FORMATTER_VALUES = (
     "--ext --rule --max-warnings --format --edition --config-path --tab-width --print-width --skip --settings-path "
     "--max-line-length --manifest-path --package --emit "
 )
-CHECK_ONLY = "--check --check-only --diff --stdin-filename --stdin-filepath --stdin --no-fix --fix-dry-run --dry-run "
+CHECK_ONLY = (
+    "-h --check --check-only --diff --stdin-filename --stdin-filepath --stdin --no-fix --fix-dry-run --dry-run "
+)
 
 
 def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = "", default: str = "") -> Program:
@@ -2400,6 +2441,8 @@ def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = ""
         if (checks and not args.has("--write")) or (needs and not args.has(needs)):
             return
         excluded = [*CACHES, *",".join(args.values("--exclude --extend-exclude --skip --ignore-pattern")).split(",")]
+        negated = [operand[1:] for operand in args.operands[:100] if operand.startswith("!")]
+        excluded += negated + [os.path.basename(name) for name in negated if sh.exists(name)]
         endings = tuple(suffixes.split())
 
         def covers(name: str) -> bool:
@@ -2409,7 +2452,8 @@ def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = ""
         for operand in args.operands or ([crate] if crate else default.split()):
             for pattern in expand_braces(operand.removesuffix("/..."), sh.budget):
                 for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
-                    sh.changes(EDIT, name, covers=covers)
+                    if not matches_any(name, negated):
+                        sh.changes(EDIT, name, covers=covers)
         sh.plan.opaque = True  # it also rewrites files that the ledger does not know
 
     return rewrite
@@ -2417,7 +2461,7 @@ def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = ""
 
 def subcommands(**programs: Program) -> Program:
     def choose(sh: Shell, run: Run) -> Output | None:
-        verb = next((word for word in run.words if not word.startswith(("-", "+"))), "")
+        verb = Args([word for word in run.words if not word.startswith("+")], "--config", in_order=True).operand(0)
         if verb not in programs:
             sh.plan.opaque = True
             return None
@@ -2453,7 +2497,9 @@ class Find:
                     term.append(argument)
             self.terms.append(term)
         operators = ("(", ")", "!", "-not", "-a", "-and", "-o", "-or", "-exec", "-execdir")
-        self.known = all(term[0] in (*self.FLAGS, *self.TESTS, *operators) for term in self.terms)
+        self.known = len(self.terms) < 200 and all(
+            term[0] in (*self.FLAGS, *self.TESTS, *operators) for term in self.terms
+        )
         self.acted: list[tuple[list[str], str]] = []  # each action, with the path that it is taken on
         self.at, self.path, self.kind, self.pruned = 0, "", "", False
 
@@ -2504,6 +2550,11 @@ class Find:
         return test != "-type" or self.kind in term[1]
 
 
+def substituted(sh: Shell, words: Sequence[str], mark: str, item: str) -> list[str]:
+    sh.budget.spend(sum(len(word) + word.count(mark) * len(item) for word in words) // 16)
+    return [word.replace(mark, item) for word in words]
+
+
 def find(sh: Shell, run: Run) -> Output:
     search = Find(sh, run.words)
     commands = [Run(term[1:], run.stdin) for term in search.terms if term[0].startswith("-exec") and term[1:]]
@@ -2526,7 +2577,7 @@ def find(sh: Shell, run: Run) -> Output:
             sh.changes(REMOVE, path, follow=False)
         elif term[0] == "-execdir":
             inner.cwd, path = sh.path(os.path.dirname(path)), os.path.basename(path)
-        run_program(inner, [word.replace("{}", path) for word in term[1:]], Output())
+        run_program(inner, substituted(sh, term[1:], "{}", path), Output())
     return output
 
 
@@ -2555,10 +2606,13 @@ def grep(sh: Shell, run: Run) -> Output | None:
 
     if args.has("-f -T") or UNKNOWN in "".join(needles):
         return None
+    if args.has("-q") and len(roots) == 1 and not args.has("-v") and not sh.plan.opaque:
+        text = sh.content(roots[0]).text()  # a match can be ruled out, though not proved
+        return Output("", None if UNKNOWN in text or holds(text) else False)
     if args.has("-l --files-with-matches") and not args.has("-v"):
         names = searched_files(sh, roots or ["."], args, deep=run.name == "rg" or args.has("-r -R --recursive"))
         return Output(lambda: "".join(name + "\n" for name in names if holds(sh.read(sh.path(name)))))
-    if roots or {name for name, _ in args.options} - {"-v", "-i", "-e", "-E", "-F"}:
+    if roots or args.names - {"-v", "-i", "-e", "-E", "-F"}:
         return None
     output = Output(
         lambda: "".join(line for line in run.stdin.text().splitlines(True) if UNKNOWN in line or holds(line))
@@ -2584,7 +2638,7 @@ def ls(sh: Shell, run: Run) -> Output:
     def listing() -> str:
         args = Args(run.words)
         names = [name for word in args.operands or ["."] for name in glob_paths(sh, word)]
-        if {name for name, _ in args.options} - {"-1", "-d"} or UNKNOWN in "".join(args.operands):
+        if args.names - {"-1", "-d"} or UNKNOWN in "".join(args.operands):
             return UNKNOWN
         if any(map(sh.is_folder, names)) and not args.has("-d"):
             inside = entries_of(sh.path(names[0]), sh.budget)
@@ -2620,7 +2674,7 @@ def xargs(sh: Shell, run: Run) -> Output | None:
     if not args.has("-I -i"):
         return run_program(sh, args.operands + items, Output()) if items else None
     mark = args.value("-I -i") or "{}"
-    return joined([run_program(sh, [word.replace(mark, item) for word in args.operands], Output()) for item in items])
+    return joined([run_program(sh, substituted(sh, args.operands, mark, item), Output()) for item in items])
 
 
 def sort(sh: Shell, run: Run) -> Output:
@@ -2640,7 +2694,7 @@ def git_listing(sh: Shell, verb: str, words: list[str]) -> Output:
         checkout = checkout_of(real_path(cwd)) if cwd else None
         if checkout and words == ["--show-toplevel"]:
             return checkout.root
-        flags = {name for name, _ in args.options} - {"-z", "--name-only", "--diff-filter", "-m", "--modified"}
+        flags = args.names - {"-z", "--name-only", "--diff-filter", "-m", "--modified"}
         specs = args.operands[args.operands[:1] == ["HEAD"] :]
         if not checkout or flags or verb == "rev-parse" or (verb == "diff" and not args.has("--name-only")):
             return UNKNOWN
@@ -2771,13 +2825,15 @@ def hook_runner(sh: Shell, run: Run) -> None:
 
 
 def program_table() -> dict[str, Program]:
-    runner_values = "-p -w --package --with --python --from --project --directory --group --extra --filter --env-file"
+    runner_values = (
+        "-n -p -w --package --with --python --from --project --directory --group --extra --filter --env-file"
+    )
     rows: dict[str, Program] = {
         # The shell's own
         "cd pushd popd": change_folder,
         "exit return break continue": stop_flow,
         "read unset shift set shopt mapfile readarray": set_variables,
-        "test [": evaluate_test,
+        "test [ [[": evaluate_test,
         "true :": lambda sh, run: Output("", True),
         "false": lambda sh, run: Output("", False),
         "echo": echo,
@@ -2796,7 +2852,7 @@ def program_table() -> dict[str, Program]:
         "builtin exec nohup time setsid caffeinate busybox": wrapper("-a -f -o"),
         "nice ionice stdbuf": wrapper("-n -c -i -o -e"),
         "npx bunx uvx pnpx": wrapper(runner_values),
-        "uv poetry pipenv pdm hatch pipx rye": wrapper(runner_values, verbs="run", folder="--directory"),
+        "uv poetry pipenv pdm hatch pipx rye conda": wrapper(runner_values, verbs="run tool", folder="--directory"),
         "npm pnpm yarn bun bundle": wrapper(runner_values + " -C", verbs="exec dlx x", folder="-C"),
         "xargs": xargs,
         # Reading and listing
@@ -2969,6 +3025,7 @@ def powershell_word(sh: Shell, token: str) -> str:
     def value(found: re.Match[str]) -> str:
         name = (found[2] or "").strip("{}").lower().removeprefix("env:")
         known = sh.lookup(name) or sh.lookup(name.upper()) or [UNKNOWN]
+        sh.budget.spend(len(known[0]) // 16)
         return found[1] or (UNKNOWN if found[3] else known[0])
 
     def piece(found: re.Match[str]) -> str:
@@ -3153,8 +3210,8 @@ class Repo:
     def untracked(self) -> set[str]:
         return self.once("untracked", lambda: self.names("ls-files", "-o", "--exclude-standard"))
 
-    def ignored(self) -> set[str]:
-        return self.names("ls-files", "-o", "-i", "--exclude-standard", "--directory")
+    def ignored(self, each_file: bool = False) -> set[str]:
+        return self.names("ls-files", "-o", "-i", "--exclude-standard", *([] if each_file else ["--directory"]))
 
     def stashes(self) -> list[str]:
         return self.once("stashes", lambda: self.git("rev-list", "-g", "refs/stash", "--").split())
@@ -3174,6 +3231,11 @@ class Repo:
         """Between two commits, or between one and its parent."""
         words = ("-r", "--name-only", "--no-renames", "--no-commit-id", "--root")
         return self.names("diff-tree", *words, *commits) if all(commits) else set()
+
+    def in_the_way(self, commit: str) -> set[str]:
+        """The untracked files that a forced checkout of the commit would replace."""
+        head = self.commit("HEAD")
+        return self.differences(head, commit) & self.untracked() if commit not in ("", head) else set()
 
     def base(self, commit: str) -> str:
         return commit and self.git("merge-base", self.commit("HEAD"), commit).strip()
@@ -3215,7 +3277,7 @@ def git_add(repo: Repo, args: Args) -> None:
     if args.operands or args.has("-A --all -u --update"):
         staged, modified = repo.status()
         untracked = set() if args.has("-u --update") else repo.untracked()
-        ignored = repo.names("ls-files", "-o", "-i", "--exclude-standard") if args.has("-f --force") else set()
+        ignored = repo.ignored(each_file=True) if args.has("-f --force") else set()
         taken = repo.select(modified | untracked | ignored, args.operands)
         repo.stake(TAKE, TOUCH, taken)
         staged |= taken
@@ -3308,7 +3370,9 @@ def unstage(repo: Repo, pathspecs: Sequence[str]) -> None:
 def git_reset(repo: Repo, args: Args) -> None:
     revision, paths = revision_and_paths(repo, args)
     if args.has("--hard"):
-        repo.discard(repo.dirty())
+        repo.discard(repo.dirty() | repo.in_the_way(repo.commit(revision)))
+    elif args.has("--merge"):
+        repo.discard(set(repo.status()[0]))
     elif not args.has("--soft"):
         unstage(repo, paths)
     head, target = repo.commit("HEAD"), repo.commit(revision)
@@ -3324,7 +3388,9 @@ def git_reset(repo: Repo, args: Args) -> None:
 def restore_paths(repo: Repo, source: str, pathspecs: Sequence[str]) -> None:
     if not pathspecs:
         return
-    repo.discard(repo.select(repo.dirty() if source else repo.status()[1], pathspecs))
+    repo.discard(
+        repo.select(repo.dirty() | repo.in_the_way(repo.commit(source)) if source else repo.status()[1], pathspecs)
+    )
     if source:
         changed = repo.differences(repo.commit("HEAD"), repo.commit(source))
         repo.stake(REWRITE, REVERT, repo.select(changed, pathspecs), claims=True)
@@ -3358,13 +3424,13 @@ def remote_twin(repo: Repo, branch: str) -> str:
 
 
 def git_switch(repo: Repo, args: Args) -> None:
-    if args.has("-f --force --discard-changes"):
-        repo.discard(repo.dirty())
-    name = args.operand(0, "HEAD")
-    creates = args.has("-b -B -c -C --create --force-create --orphan -d --detach")
-    if not creates and name in ("HEAD", repo.checkout.branch()) and repo.tip == "HEAD":
-        return
+    name, branch = args.operand(0, "HEAD"), repo.checkout.branch()
     target = repo.commit(name) or remote_twin(repo, name)
+    if args.has("-f --force --discard-changes"):
+        repo.discard(repo.dirty() | repo.in_the_way(target))
+    creates = args.has("-b -c --create --orphan -d --detach") or args.value("-B -C --force-create", branch) != branch
+    if not creates and name in ("HEAD", branch) and repo.tip == "HEAD":
+        return
     repo.stake(REWRITE, EDIT, repo.differences(repo.commit("HEAD"), target))
     repo.move_head(target)
 
@@ -3373,13 +3439,15 @@ def git_clean(repo: Repo, args: Args) -> None:
     if args.has("-n --dry-run -i --interactive") or not args.has("-f --force"):
         return
     names = set() if args.has("-X") else set(repo.untracked())
-    names |= repo.ignored() if args.has("-x -X") else set()
+    names |= repo.ignored(any("/" in name.strip("./") for name in args.operands)) if args.has("-x -X") else set()
     if not args.has("-d") and not args.operands:
         folders = {name for name in repo.names("ls-files", "-o", "--directory") if name.endswith("/")}
         names = {name for name in names if folders.isdisjoint(folder + "/" for folder in folders_above(name))}
     kept = args.values("-e --exclude")
     chosen = {name for name in repo.select(names, args.operands or ["."]) if not matches_any(name, kept)}
-    repo.stake(DISCARD, REMOVE, (name for name in chosen if not os.path.exists(f"{repo.checkout.root}/{name}/.git")))
+    if len(args.values("-f --force")) < 2:  # which spares a repository inside this one
+        chosen = {name for name in chosen if not os.path.exists(f"{repo.checkout.root}/{name}/.git")}
+    repo.stake(DISCARD, REMOVE, chosen)
 
 
 def interrupted(repo: Repo, args: Args) -> bool:
@@ -3397,13 +3465,15 @@ def bring_in(repo: Repo, args: Args, revision: str, setting: str) -> bool:
         repo.stake(DISCARD, EDIT, repo.dirty())
     target = repo.commit(revision)
     base = repo.base(target)
+    if base != repo.commit("HEAD") or args.has("--no-ff"):  # a fast-forward makes no commit
+        repo.will_make(COMMIT, [repo.commit("HEAD"), target])
     repo.stake(REWRITE, EDIT, repo.differences(base, target))
     return not target or base != target
 
 
 def git_merge(repo: Repo, args: Args) -> None:
-    if not interrupted(repo, args):
-        bring_in(repo, args, args.operand(0, "@{upstream}"), "merge")
+    for revision in () if interrupted(repo, args) else args.operands[:20] or ["@{upstream}"]:
+        bring_in(repo, args, revision, "merge")
 
 
 def git_pull(repo: Repo, args: Args) -> None:
@@ -3415,8 +3485,12 @@ def git_pull(repo: Repo, args: Args) -> None:
 def git_rebase(repo: Repo, args: Args) -> None:
     if interrupted(repo, args):
         return
+    if args.operand(1):
+        git_switch(repo, Args(args.operands[1:2]))
+    if args.has("--onto"):  # which drops the commits from there to the upstream
+        repo.stake(REWRITE, EDIT, repo.differences(repo.commit(args.value("--onto")), repo.commit(args.operand(0))))
     moves = bring_in(repo, args, args.value("--onto") or args.operand(0, "@{upstream}"), "rebase")
-    if moves or args.has("-i --interactive --onto -f --force-rebase --root --autosquash") or args.operand(1):
+    if moves or args.has("-i --interactive --onto -f --force-rebase --root --autosquash"):
         repo.will_make(COMMIT, [repo.commit("HEAD")])
         repo.move_head("")
 
@@ -3454,7 +3528,9 @@ def git_mv(repo: Repo, args: Args) -> None:
     sh = new_shell(repo.plan, repo.cwd)
     for source in sources:
         goal = into_folder(sh, source, target)
-        if not sh.is_folder(source) and (args.has("-f --force") or not sh.exists(goal)):
+        if sh.is_folder(source):
+            fill_folder(sh, sh.path(source), goal)
+        elif args.has("-f --force") or not sh.exists(goal):
             sh.does(REPLACE, goal, follow=False)
 
 
@@ -3482,11 +3558,15 @@ def lint_staged(repo: Repo, args: Args) -> None:
         repo.stake(DISCARD, EDIT, repo.status()[0] if args.has("--no-stash") else repo.dirty())
 
 
+COMMIT_VALUES = (
+    "-m -F -C -c -t -S? -u? --message --file --author --date --fixup --squash --trailer --cleanup --reuse-message "
+    "--reedit-message --template"
+)
 MERGE_VALUES = "-m -s -X -F --strategy --strategy-option --onto -x --exec --depth"
 GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with the options that take a value
     "add": (git_add, ""),
     "stage": (git_add, ""),
-    "commit": (git_commit, "-m -F -C -c -t -S? -u? --message --file --author --date --fixup --squash --trailer"),
+    "commit": (git_commit, COMMIT_VALUES),
     "stash": (git_stash, "-m --message"),
     "reset": (git_reset, ""),
     "restore": (git_restore, "-s --source"),
@@ -3849,6 +3929,7 @@ class View(Row):
     at: float = 0
     stamp: str = ""
     digest: str = ""
+    behind: int = 0  # it has edited the file without reading what something with no hook had changed
 
 
 class Work(Row):
@@ -3909,6 +3990,7 @@ class Pending(Row):
     mark: int = 0  # of its claim; for a read, its tick; 0 if it claims nothing
     saved: str = ""  # why a copy was made first: PEERS, LEFT, OUTSIDE or QUIET
     added: str = ""
+    outside: bool = False  # it holds a change by something with no hook, which the caller has not read
     manager: str = ""
     last: bool = True  # the last program of the call does it
 
@@ -4006,11 +4088,14 @@ def keys_around(key: str) -> list[str]:
 
 def held(effect: Effect, facts: Facts) -> Iterator[Conflict]:
     for key in keys_around(effect.key):
-        for claim in facts.claims.get(key, ()):
-            if facts.is_peer(claim.actor) and claim.until > facts.now and (claim.manual or effect.how != START):
+        claims = [claim for claim in facts.claims.get(key, ()) if claim.until > facts.now]
+        for claim in claims:
+            if facts.is_peer(claim.actor) and (claim.manual or effect.how != START):
                 conflict = Conflict(effect.row, effect, facts.actors[claim.actor], claim.mark, claim.since, claim.why)
                 conflict.key, conflict.path = claim.key, claim.path
                 yield conflict
+        if any(claim.manual and claim.actor == facts.me.id for claim in claims):
+            return  # it was taken out of any folder claim above
 
 
 def stale(effect: Effect, facts: Facts) -> Iterator[Conflict]:
@@ -4100,25 +4185,29 @@ def decide(effects: Sequence[Effect], facts: Facts, fingerprint: str) -> tuple[l
     return fresh, [conflict for conflict in conflicts if (conflict.reason, conflict.key) in heard]
 
 
-def reason_to_save(effect: Effect, facts: Facts, own_output: Callable[[], bool]) -> str:
-    """Why the file is to be copied before the call changes it, or ""."""
-    now, mine = facts.before[effect.key], facts.my_view(effect.key)
-    rows = sorted(facts.work.get(effect.key, ()), key=lambda work: -work.tick)
-    if now.digest == ABSENT:
-        return ""
-    if any(facts.is_peer(work.actor) for work in (rows if effect.how in DESTROYS else rows[:1])):
-        return PEERS
-    if effect.how not in DESTROYS:
-        return ""
-    for work in rows:
-        if work.actor != facts.me.id:
-            return QUIET if work.actor in facts.live or not work.checkout else LEFT
-    if effect.row != HELD:
-        return QUIET if effect.row == DISCARD else ""
-    if (mine and (mine.digest == now.digest or mine.stamp == now.stamp)) or own_output():
-        return ""
-    hooked = any(view.digest == now.digest and view.wrote for view in facts.views.get(effect.key, ()))
+def unseen_change(key: str, facts: Facts) -> str:
+    """OUTSIDE if the file has changed with no hook since the caller knew it; QUIET if it is unseen in another way."""
+    now, mine = facts.before[key], facts.my_view(key)
+    if mine and (mine.digest == now.digest or mine.stamp == now.stamp):
+        return OUTSIDE if mine.behind else ""
+    hooked = any(view.digest == now.digest and view.wrote for view in facts.views.get(key, ()))
     return OUTSIDE if mine and facts.sees_reads and not hooked else QUIET
+
+
+def reason_to_save(effect: Effect, facts: Facts, unseen: str) -> str:
+    """Why the file is to be copied before the call changes it, or ""."""
+    rows = sorted(facts.work.get(effect.key, ()), key=lambda work: -work.tick)
+    if facts.before[effect.key].digest == ABSENT:
+        return ""
+    if effect.how not in DESTROYS:  # an edit of a file that both are writing, and that the caller has read, is no news
+        shared = not unseen and any(work.actor == facts.me.id for work in rows)
+        return PEERS if rows and facts.is_peer(rows[0].actor) and not shared else ""
+    if any(facts.is_peer(work.actor) for work in rows):
+        return PEERS
+    for work in rows:
+        if work.actor != facts.me.id and unseen != OUTSIDE:
+            return QUIET if work.actor in facts.live or not work.checkout else LEFT
+    return unseen if effect.row == HELD else QUIET if effect.row == DISCARD else ""
 
 
 def words_in(data: bytes) -> set[bytes]:
@@ -4136,7 +4225,8 @@ def is_overwritten(written: bytes, added: str, present: bytes) -> bool:
 # ======================================================================================================================
 
 INDEXES = (
-    "actors (session)", "actors (fate)", "claims (actor, manual)", "flights (due) WHERE due > 0", "flights (ended)",
+    "actors (session)", "actors (fate)", "claims (actor, manual)", "claims (until) WHERE manual = 1",
+    "flights (due) WHERE due > 0", "flights (ended)",
     "work (actor, open, tick)", "work (checkout, open, tick)", "work (twin) WHERE twin > ''",
     "told (actor, unseen) WHERE unseen = 1", "told (actor, waiting) WHERE waiting = 1",
 )  # fmt: skip
@@ -4461,10 +4551,10 @@ class Loss:
     def trim(self, unharmed: set[str], announced: bool) -> None:
         """Lets go of the files that the call left alone after all."""
         spare = [file for file in self.files if file["path"] in unharmed]
-        if len(spare) == len(self.files):
+        self.files = [file for file in self.files if file["path"] not in unharmed]
+        if not self.files:
             remove_folder(self.folder)
         elif spare or announced > self.announced:
-            self.files = [file for file in self.files if file["path"] not in unharmed]
             self.announced = self.announced or announced
             self.store()
             for file in spare:
@@ -4536,13 +4626,13 @@ MAX_NAMED = 10
 # For each reason: what is wrong, and the safe way on.
 DENIALS = {
     HELD: ("{other} holds {files} (since {ago}){why}.",
-           "Work on something else, or agree with the holder first: {guard} message {name} 'TEXT'"),
+           "Work on something else, or {ask}"),
     STALE: ("{other} changed {files} {ago}, and you have not read that version.",
             "Read it again and build on what is there."),
     STOPPED: ("{other} stopped {files} on purpose {ago}{why}.", "Ask the user before you start it."),
-    DISCARD: ("It would take away or rewrite the uncommitted changes of {other} to {files} (written {ago}).",
+    DISCARD: ("It would take away or rewrite uncommitted changes to {files}, made {ago} by {other}.",
               "Name only your own files after --, or use a worktree."),
-    TAKE: ("It would take in the uncommitted changes of {other} to {files} (written {ago}).", "{commit}"),
+    TAKE: ("It would take in uncommitted changes to {files}, made {ago} by {other}.", "{commit}"),
     HEAD: ("It would move HEAD under {other}, who wrote in this checkout {ago}.",
            "Use a checkout of your own: git worktree add ../NAME -b BRANCH"),
     REWRITE: ("It would change {files}, which {other} holds (since {ago}){why}.",
@@ -4555,6 +4645,7 @@ DENIALS = {
 NOTES = {
     "stale": "{other} changed {files} since you last read it. Read it again before you rely on your copy.",
     "overwritten": "{other} wrote over your uncommitted work in {files}. Read it again before you go on.",
+    "overwrote": "You took away the uncommitted work of {other} in {files}.",
     "blamed": "{files}, which {other} is working on, changed while your command ran. Check that you meant that.",
     "gone": "Your uncommitted work in {files} is gone: removed, overwritten or back as it was, and not by you. "
     "The user may have meant this, so ask before you restore it.",
@@ -4584,7 +4675,7 @@ def span(seconds: float) -> str:
 
 
 def ago(moment: float, now: float) -> str:
-    return span(now - moment) + " ago"
+    return span(now - moment) + " ago" if now - moment >= MINUTE else "just now"
 
 
 def name_of(actor: Actor) -> str:
@@ -4667,6 +4758,14 @@ def stash_problem(conflict: Conflict, me: Actor) -> str:
     )
 
 
+def how_to_ask(conflict: Conflict, me: Actor) -> str:
+    """A message to a session's name would go to the parent, which may be waiting for the subagent that holds it."""
+    if conflict.other.host == PERSON:
+        return "ask the user."
+    address = relative(conflict.path, me.cwd) if conflict.other.agent else name_of(conflict.other)
+    return f"agree with the holder first: {guard_command()} message {shell_word(escaped(address))} 'TEXT'"
+
+
 def objections(conflicts: Sequence[Conflict], me: Actor, now: float, own: dict[str, bool]) -> list[str]:
     """A line for each reason and holder, and the way on after each reason. At most ten files are named in all."""
     named = first(dict.fromkeys(sorted(c.effect.path for c in conflicts if c.reason != HEAD)), MAX_NAMED)
@@ -4681,8 +4780,7 @@ def objections(conflicts: Sequence[Conflict], me: Actor, now: float, own: dict[s
             stash = stash_problem(lead, me)
             lines.append(sentence(problem, lead.other, lead.why, files=files, ago=ago(lead.since, now), stash=stash))
         if groups:
-            name = shell_word(escaped(name_of(lead.other), 60))
-            lines[-1] += " " + sentence(advice, name=name, commit=own_commit(own, me.cwd))
+            lines[-1] += " " + sentence(advice, ask=how_to_ask(lead, me), commit=own_commit(own, me.cwd))
     return lines
 
 
@@ -4712,6 +4810,7 @@ class Turn:
         self.checkouts: dict[str, Checkout | None] = {}
         self.room = 64 * MB  # how much more file content may be read
         self.disk_time = 0
+        self.handed_over = False
         self.idle = False  # the call does nothing that the guard follows, so its end need not be heard of
 
     def actor(self, number: int) -> Actor:
@@ -4751,16 +4850,16 @@ def is_running(turn: Turn, actor: Actor) -> bool | None:
 def is_live(turn: Turn, actor: Actor) -> bool:
     """Probes the process, and records a death. Never called inside a transaction."""
     if actor.id not in turn.live:
-        if actor.parent:  # whose death hands its subagents' claims to itself
-            is_live(turn, turn.actor(actor.parent))
         running = False if actor.fate else actor.id == turn.me.id or is_running(turn, actor)
-        if running is False and not actor.fate:
-            with turn.ledger:
-                end_actor(turn, actor, "crashed")
+        fate = "crashed"
         # A subagent that is interrupted fires no event, and its session's process says nothing about it.
         if running is None or (running and actor.agent):
             recent = actor.at > turn.now - turn.settings.ttl
             running = recent or bool(turn.ledger.find(Claim, "actor = ? AND until > ? LIMIT 1", actor.id, turn.now))
+            fate = "ended" if actor.agent else ""
+        if not running and fate and not actor.fate:
+            with turn.ledger:
+                end_actor(turn, actor, fate)
         actor.name = (running and card_name(actor)) or actor.name
         turn.live[actor.id] = running
     return turn.live[actor.id]
@@ -4792,6 +4891,8 @@ def arrive(turn: Turn, call: Call, agent: str) -> Actor:
     returning = actor is not None and not call.pid and call.event == BEGIN
     if actor and not returning and (not actor.fate or call.event in (END, AGENT_END)):
         return actor
+    if actor and actor.birth and call.pid and not process_of(call.pid):
+        return actor  # a command given in a dead session's name does not revive it
     actor = actor or next((row for row in rows if row.fate or not row.pid or is_running(turn, row) is False), None)
     parent = arrive(turn, call, "") if agent else Actor()
     names = HOST_PROCESSES.get(call.host)
@@ -4842,7 +4943,7 @@ def end_actor(turn: Turn, actor: Actor, fate: str) -> None:
 
 def hand_over(turn: Turn, child: Actor, parent: Actor) -> None:
     """Views stay behind: the parent has not seen what its subagent saw."""
-    ledger = turn.ledger
+    ledger, turn.handed_over = turn.ledger, True
     for claim in ledger.find(Claim, "actor = ?", child.id):
         own = ledger.one(Claim, claim.key, parent.id)
         kept = own if own and own.until > turn.now else claim
@@ -4873,11 +4974,16 @@ def inherit_messages(turn: Turn, heir: Actor, dead: int) -> None:
     turn.ledger.change(Note, "actor = ?", "actor = ? AND message", heir.id, dead)
 
 
-def author_of(turn: Turn, changed: int, checkout: str, owners: Sequence[int]) -> Flight | None:
-    """The opaque call that was running at that disk time. One with no known end explains only its own actor's files."""
-    where = "ended >= ?1 AND began <= ?1 AND opaque AND (checkout = ?2 OR ?2 = '')"
-    flights = [f for f in turn.ledger.find(Flight, where, changed, checkout) if not f.loose or f.actor in owners]
-    return max(flights, key=lambda flight: (not flight.loose, flight.began), default=None)
+def running_at(turn: Turn, changed: int, checkout: str, owner: int) -> list[Flight]:
+    """The opaque calls that may have made a change at that disk time, the latest begun first. One with no known end
+    explains only what is its own actor's."""
+    where = "ended >= ?1 AND began <= ?1 AND opaque AND (checkout = ?2 OR ?2 = '') AND (NOT loose OR actor = ?3)"
+    return sorted(turn.ledger.find(Flight, where, changed, checkout, owner), key=lambda f: (f.loose, -f.began))
+
+
+def author_of(flights: Sequence[Flight], owner: int) -> Flight | None:
+    """Of the calls that were running, that of the file's owner is the likelier cause."""
+    return min(flights, key=lambda flight: (flight.loose, flight.actor != owner), default=None)
 
 
 def follow(turn: Turn, call: Call) -> None:
@@ -4890,8 +4996,8 @@ def follow(turn: Turn, call: Call) -> None:
         return
     moved = False
     if checkout and root == me.checkout and branch and me.branch not in ("", branch) and call.event != BEGIN:
-        author = author_of(turn, Version(checkout.git_dir + "/HEAD").changed, "", [me.id])
-        moved = not author or author.actor != me.id
+        flights = running_at(turn, Version(checkout.git_dir + "/HEAD").changed, "", me.id)
+        moved = [flight.actor for flight in flights if flight.checkout == root and not flight.background][:1] != [me.id]
     with turn.ledger:
         if moved and turn.ledger.find(Actor, "id = ? AND branch = ?", me.id, me.branch):
             queue_note(turn, me, worded("branch", me, old=quoted(me.branch), new=quoted(branch)))
@@ -4952,13 +5058,17 @@ class Change:
         now.data = None
 
 
+def record_write(turn: Turn, actor: Actor, key: str, now: Version, tick: int, behind: bool = False) -> None:
+    view = turn.ledger.one(View, key, actor.id) or View(key=key, actor=actor.id, path=now.path)
+    vars(view).update(wrote=tick, at=turn.now, stamp=now.stamp, digest=now.digest, behind=behind)
+    turn.ledger.put(view)
+
+
 def record_change(turn: Turn, actor: Actor, change: Change) -> None:
     ledger, before, now = turn.ledger, change.before, change.now
     tick = ledger.tick(now.size if change.copy else 0)
     made_and_removed = not now.exists and change.mine and change.mine.earlier.startswith(ABSENT)
-    view = ledger.one(View, before.key, actor.id) or View(key=before.key, actor=actor.id, path=now.path)
-    vars(view).update(wrote=tick, at=turn.now, stamp=now.stamp, digest=now.digest)
-    ledger.put(view)
+    record_write(turn, actor, before.key, now, tick, before.how == EDIT and before.outside)
     for work in change.committed + change.open:
         if work in change.open and work not in change.destroyed:
             ledger.update(work, stamp=now.stamp)
@@ -5007,7 +5117,7 @@ def confirm_claim(turn: Turn, actor: Actor, before: Pending) -> None:
 def record_read(turn: Turn, actor: Actor, read: Pending) -> None:
     ledger = turn.ledger
     view = ledger.one(View, read.key, actor.id) or View(key=read.key, actor=actor.id, path=read.path)
-    vars(view).update(read=read.mark or ledger.tick(), stamp=read.stamp, digest=read.digest)
+    vars(view).update(read=read.mark or ledger.tick(), stamp=read.stamp, digest=read.digest, behind=0)
     view.at = view.at if view.wrote and view.at > turn.now - DAY else turn.now
     ledger.put(view)
     if not actor.batches:
@@ -5098,9 +5208,15 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
 def loss_after(turn: Turn, flight: Flight, changes: Sequence[Change]) -> Loss:
     """What was saved before the call, with any other actor's destroyed version that a crash or a full disk kept out."""
     loss = Loss(turn.home, flight.loss)
-    saved = loss.paths() if flight.loss and loss.load() else set()
-    lost = [next((work for work in change.destroyed if work is not change.mine), None) for change in changes]
-    versions = ((w.path, w.mode, kept_version(turn.home, w)) for w in lost if w and w.path not in saved)
+    if flight.loss:
+        loss.load()
+    newest = (next((work for work in change.destroyed if work is not change.mine), None) for change in changes)
+    lost = [work for work in newest if work and work.copy]
+    later = {work.path for work in lost if work.tick > flight.tick}  # written while the call waited for permission
+    if later & loss.paths():
+        loss.trim(later, False)
+    saved = loss.paths()
+    versions = ((work.path, work.mode, kept_version(turn.home, work)) for work in lost if work.path not in saved)
     loss.save(f"changed by {who(turn.actor(flight.actor))}", versions, Budget())
     return loss
 
@@ -5125,15 +5241,19 @@ def fly_on(turn: Turn, flight: Flight, pending: Sequence[Pending], changes: Sequ
 
 def tell_of_changes(turn: Turn, actor: Actor, changes: Sequence[Change], loss: str, saved: set[str]) -> bool:
     """One note for each reader and kind. Returns whether there was any."""
-    notes: dict[tuple[int, str], set[str]] = {}
+    notes: dict[tuple[int, str, int], set[str]] = {}
     for change in changes:
         reason, path = change.before.saved, change.now.path
-        for work in change.owners if reason == PEERS else ():
-            if work.actor != actor.parent and (work in change.destroyed or work is change.open[0]):
-                notes.setdefault((work.actor, "overwritten"), set()).add(path)
+        for work in change.owners:
+            if work.actor != actor.parent and (
+                work in change.destroyed or (reason == PEERS and work is change.open[0])
+            ):
+                notes.setdefault((work.actor, "overwritten", actor.id), set()).add(path)
+                if work in change.destroyed and change.before.how != MOVE:
+                    notes.setdefault((actor.id, "overwrote", work.actor), set()).add(path)
         if reason == OUTSIDE or (reason == LEFT and any(work is not change.mine for work in change.destroyed)):
-            notes.setdefault((actor.id, reason), set()).add(path)
-    tell_of_loss(turn, {(reader, kind, actor.id): paths for (reader, kind), paths in notes.items()}, loss, saved)
+            notes.setdefault((actor.id, reason, actor.id), set()).add(path)
+    tell_of_loss(turn, notes, loss, saved)
     return bool(notes)
 
 
@@ -5219,6 +5339,28 @@ def look_around(turn: Turn, flight: Flight) -> None:
             if not status or change_time(status) >= flight.began:
                 suspects.append(key)
     review(turn, changed_among(turn.ledger.by_key(Work, suspects, "+open = 1")))
+    look_at_claims(turn, flight)
+
+
+def look_at_claims(turn: Turn, flight: Flight) -> None:
+    """A file that a peer has claimed ahead has no work to compare with, only the time of its last change."""
+    ledger, me = turn.ledger, turn.me
+    for claim in ledger.find(Claim, "manual = 1 AND until > ? AND actor NOT IN (?, ?)", turn.now, me.id, me.parent):
+        status = status_of(claim.path) if is_file_key(claim.key) else None
+        if not status or not stat.S_ISREG(status.st_mode) or change_time(status) <= flight.began:
+            continue
+        holder = turn.actor(claim.actor)
+        author = author_of(running_at(turn, change_time(status), "", holder.id), holder.id)
+        known = ledger.find(View, "key = ? AND stamp = ? AND wrote", claim.key, stamp_of(status))
+        if author and author.actor == me.id and not known and claim.key not in reserved(turn) and is_live(turn, holder):
+            with ledger:
+                record_write(turn, me, claim.key, Version(claim.path, MB), ledger.tick())
+                queue_note(turn, me, worded("blamed", me, [claim.path], holder))
+
+
+def reserved(turn: Turn) -> dict[str, Flight]:
+    flights = turn.ledger.find(Flight, "due > 0")
+    return {item.key: flight for flight in flights for item in pending_of(flight) if item.how != READ}
 
 
 def changed_among(work: dict[str, list[Work]]) -> list[str]:
@@ -5234,9 +5376,13 @@ class Finding:
         self.now = now
         self.committed = turn.is_committed(work)
         self.altered = not self.committed and now.differs(work.stamp, work.digest)
-        self.flight = author_of(turn, now.changed, work.checkout, [work.actor]) if self.altered else None
-        self.author = self.flight and turn.actor(self.flight.actor)
         self.destroyed = self.altered and is_destroyed(turn, work, now)
+        flights = running_at(turn, now.changed, work.checkout, work.actor) if self.altered else []
+        # A server or watcher in the background may reformat a file, but is not taken to have destroyed one.
+        self.flight = author_of(
+            [flight for flight in flights if not (flight.background and self.destroyed)], work.actor
+        )
+        self.author = self.flight and turn.actor(self.flight.actor)
         self.live = [row.actor for row in rows if self.altered and is_live(turn, turn.actor(row.actor))]
         self.own = bool(self.author and work.actor in (self.author.id, self.author.parent))
         written = kept_version(turn.home, work) if self.altered and not work.kept and not self.own else None
@@ -5248,12 +5394,12 @@ def examine(turn: Turn, keys: Sequence[str]) -> list[Finding]:
     """Files that a running call accounts for are left until it ends."""
     if not keys:
         return []
-    reserved = {
-        item.key for flight in turn.ledger.find(Flight, "due > 0") for item in pending_of(flight) if item.how != READ
-    }
-    findings = []
+    for flight in {flight for flight in map(reserved(turn).get, keys) if flight}:
+        if not is_live(turn, turn.actor(flight.actor)):
+            settle_overdue(turn)
+    findings, running = [], reserved(turn)
     for key, rows in turn.ledger.by_key(Work, keys, "+open = 1").items():
-        if key not in reserved and turn.budget.seconds() > 0.8:
+        if key not in running and turn.budget.seconds() > 0.8 and changed_among({key: rows}):
             finding = Finding(turn, rows)
             if not finding.flight or finding.flight.loose or finding.flight.due <= turn.now:
                 findings.append(finding)
@@ -5299,11 +5445,14 @@ def record_finding(turn: Turn, finding: Finding) -> None:
         if finding.committed or finding.destroyed:
             close_work(turn, row, now.stamp)
         else:
-            ledger.update(row, stamp=now.stamp, kept=int(row.kept or finding.saves))
+            ledger.update(
+                row,
+                stamp=now.stamp,
+                mode=now.mode if now.exists and not finding.altered else row.mode,
+                kept=int(row.kept or finding.saves),
+            )
     if author:
-        view = ledger.one(View, work.key, author.id) or View(key=work.key, actor=author.id, path=work.path)
-        vars(view).update(wrote=ledger.tick(), at=turn.now, stamp=now.stamp, digest=now.digest)
-        ledger.put(view)
+        record_write(turn, author, work.key, now, ledger.tick())
     if finding.own and not finding.destroyed:
         ledger.afterwards += [f"{turn.home}/versions/{work.copy}"] if work.copy else []
         ledger.update(work, copy=keep_version(turn.home, now), digest=now.digest, size=now.size, added="", kept=0)
@@ -5328,8 +5477,6 @@ def readers_of(finding: Finding) -> Iterator[tuple[int, str, int]]:
 # Checking: from a plan to a verdict, with the reservation in the same transaction
 # ======================================================================================================================
 
-SMALL_FOLDER = 200  # a folder with no more files than this is saved whole before it is removed
-
 
 def spread(turn: Turn, sweep: Effect) -> Iterator[Effect]:
     """The files of a sweep that matter: those that the ledger knows, some of each claimed folder, and all that a
@@ -5342,9 +5489,8 @@ def spread(turn: Turn, sweep: Effect) -> Iterator[Effect]:
     for folder in folders:
         inside = (f"{folder}/{name}" for name in files_beneath(folder, turn.budget, ()))
         paths += first((path for path in inside if sweep.covers(path[len(sweep.path) + 1 :])), MAX_NAMED)
-    if sweep.how in DESTROYS and os.path.basename(sweep.path) not in CACHES:
-        names = first(files_beneath(sweep.path, turn.budget), SMALL_FOLDER + 1)
-        paths += [f"{sweep.path}/{name}" for name in names] if len(names) <= SMALL_FOLDER else []
+    if sweep.how in DESTROYS:
+        paths += [f"{sweep.path}/{name}" for name in small_folder(sweep.path, turn.budget)]
     for path in dict.fromkeys(paths):
         turn.budget.spend(5)
         if path not in folders and sweep.covers(path[len(sweep.path) + 1 :]) and os.path.lexists(path):
@@ -5359,7 +5505,8 @@ def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
 
     def is_shared(checkout: Checkout) -> bool:
         deeds = ledger.find(Deed, "key = ? AND actor != ?", "checkout:" + key_of(checkout.root), turn.me.id)
-        return any(is_live(turn, turn.actor(deed.actor)) for deed in deeds)
+        writers = (turn.actor(deed.actor) for deed in deeds)
+        return any(is_live(turn, turn.actor(writer.parent or writer.id)) for writer in writers)
 
     play_git(plan, is_shared)
     for sweep in plan.sweeps:
@@ -5381,7 +5528,7 @@ def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
     if len(effects) > SMALL_FOLDER:  # of the many files that git may change, only those that somebody knows matter
         keys = [effect.key for effect in effects]
         known = {*ledger.by_key(View, keys), *ledger.by_key(Work, keys)}
-        claimed = {claim.key for claim in ledger.find(Claim, "manual AND until > ?", turn.now)}
+        claimed = {claim.key for claim in ledger.find(Claim, "manual = 1 AND until > ?", turn.now)}
         effects.sort(key=lambda effect: effect.key not in known and claimed.isdisjoint(keys_around(effect.key)))
         effects = [e for at, e in enumerate(effects) if at < SMALL_FOLDER or e.key in known or not e.swept]
     return effects
@@ -5391,10 +5538,26 @@ def writes_file(effect: Effect) -> bool:
     return effect.how in FILE_HOWS
 
 
+def reopen(turn: Turn, effects: Sequence[Effect]) -> None:
+    """Work that was committed or lost is uncommitted again if git says so, as after `reset HEAD~` or `stash pop`."""
+    dirty = [effect.key for effect in effects if effect.row in (DISCARD, TAKE)]
+    for rows in turn.ledger.by_key(Work, dirty).values():
+        work = max(rows, key=lambda row: row.tick)
+        if (not work.open or turn.is_committed(work)) and is_live(turn, turn.actor(work.actor)):
+            now = turn.version(work.path)
+            if now.digest == work.digest != work.earlier.partition(" ")[0]:
+                copy = work.copy or keep_version(turn.home, now)
+                with turn.ledger:
+                    turn.ledger.update(
+                        work, open=1, copy=copy, stamp=now.stamp, written=turn.disk_time, mark=turn.ledger.tick()
+                    )
+
+
 def gather(turn: Turn, effects: Sequence[Effect]) -> Facts:
     """Everything that takes a look at the disk or at a process, before the transaction."""
     ledger, facts = turn.ledger, Facts(turn.me, turn.now)
     files = {effect.key: effect.path for effect in effects if is_file_key(effect.key)}
+    reopen(turn, effects)
     work = ledger.by_key(Work, files, "+open = 1")
     if review(turn, changed_among(work)):
         work = ledger.by_key(Work, files, "+open = 1")
@@ -5435,7 +5598,9 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
         item = pending.setdefault(effect.key, facts.before.get(effect.key) or Pending(key=effect.key, path=effect.path))
         item.how, item.mark = effect.how, item.mark or int(effect.claims)
         if writes_file(effect):
-            item.saved = reason_to_save(effect, facts, own_output(turn, effect.path)) or item.saved
+            unseen = unseen_change(effect.key, facts) if item.digest != ABSENT else ""
+            unseen = "" if unseen and is_own_output(turn, effect.path) else unseen
+            item.saved, item.outside = reason_to_save(effect, facts, unseen) or item.saved, unseen == OUTSIDE
         else:
             item.last, item.manager = effect.position == plan.programs, effect.manager
         if "new_string" in call.input:
@@ -5446,12 +5611,9 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
     return [*pending.values(), *reads_of(turn, plan)]
 
 
-def own_output(turn: Turn, path: str) -> Callable[[], bool]:
-    def is_own() -> bool:
-        author = author_of(turn, Version(path, 0).changed, "", [turn.me.id])
-        return author is not None and turn.actor(author.actor).session == turn.me.session
-
-    return is_own
+def is_own_output(turn: Turn, path: str) -> bool:
+    flights = running_at(turn, Version(path, 0).changed, "", turn.me.id)
+    return any(turn.actor(flight.actor).session == turn.me.session and not flight.background for flight in flights)
 
 
 def reads_of(turn: Turn, plan: Plan) -> Iterator[Pending]:
@@ -5513,15 +5675,19 @@ def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
         turn.idle = True
         return Verdict()
     facts = gather(turn, effects)
+    if turn.handed_over:  # a subagent was found to have stopped, and its rows are now its parent's
+        facts = gather(turn, effects)
     facts.sees_reads = not is_blind(call, me)
     pending = pending_for(turn, call, plan, effects, facts)
     own = own_files(turn, (c for effect in effects if effect.row == TAKE for c in uncommitted(effect, facts)))
+    folder = plan.git[-1][0] if plan.git else plan.folder
+    scope = turn.checkout(real_path(folder)) if folder and folder != call.cwd else None
     loose = plan.background or not facts.sees_reads
     watched = loose or (call.door == "command" and TOOLS.get(call.tool) in FILE_HOWS)  # its end may be heard of late
     flight = Flight(
         actor=me.id, id=call.id or call.fingerprint(), at=turn.now, due=turn.now + (0 if watched else RESERVATION),
         began=turn.disk_time, ended=RUNNING, background=plan.background, loose=loose, opaque=opaque, asks=plan.asks,
-        checkout=plan.makes[0][1] if plan.makes else me.checkout, makes=json.dumps(plan.makes),
+        checkout=scope.root if scope else me.checkout, makes=json.dumps(plan.makes),
         why=text_in(call.input, "description")[:300] if any(item.how == STOP for item in pending) else "",
         loss=Loss(turn.home).id if any(item.saved for item in pending) else "",
     )  # fmt: skip
@@ -5606,7 +5772,7 @@ def upkeep(turn: Turn) -> None:
         rewind(turn)
         forget(turn, horizon)
     for actor in ledger.find(Actor, "fate = ''"):
-        gone = not is_live(turn, actor) and (actor.agent or actor.at < horizon)
+        gone = not is_live(turn, actor) and actor.at < horizon
         if not actor.fate and (gone or actor.at < horizon - 3 * KEEP):
             with ledger:
                 end_actor(turn, actor, "ended")
@@ -5672,7 +5838,7 @@ def on_begin(turn: Turn, call: Call) -> Verdict:
     peers = [actor for actor in present_actors(turn) if actor.session != me.session or actor.pid != me.pid]
     project = me.checkout or me.cwd
     claims = ledger.beneath(Claim, key_of(project), "until > ?", turn.now) if project else []
-    named = ledger.find(Claim, "until > ? AND manual", turn.now)
+    named = ledger.find(Claim, "manual = 1 AND until > ?", turn.now)
     claims += [
         c for c in named if c.path == project or (not is_file_key(c.key) and same_project(turn, turn.actor(c.actor)))
     ]
@@ -6103,8 +6269,10 @@ def without_repeats(path: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def is_ours(handler: object) -> bool:
-    command = json.dumps([handler.get("command"), handler.get("args")]) if isinstance(handler, dict) else ""
-    return bool(re.search(r"""(?:^|[\s"'/\\;])collision[_-]guard(?:\.py|\.hook|\.exe)?(?:[\s"'(\\]|$)""", command))
+    """The guard run as a hook, with no command after it. The person's own hook may run one, or mention its folder."""
+    words = texts_of(handler.get("command")) + texts_of(handler.get("args")) if isinstance(handler, dict) else []
+    as_hook = r"""(?:collision_guard(?:\.py)?|(?:^|bin/)collision-guard)["']?\s*(?:$|\|\||2>)"""
+    return bool(re.search(r"collision_guard\.hook\(|(?<![\w-])" + as_hook, " ".join(words)))
 
 
 def unwired(hooks: dict[str, Any]) -> dict[str, Any]:
@@ -6124,11 +6292,15 @@ def unwired(hooks: dict[str, Any]) -> dict[str, Any]:
 
 
 def rewired(path: str, value: dict[str, Any], block: dict[str, list[dict[str, Any]]]) -> dict[str, Any]:
-    hooks = unwired(value.get("hooks", {}))
+    before = value.get("hooks", {})
+    hooks = unwired(before)
     for event, groups in block.items():
         if not isinstance(hooks.setdefault(event, []), list):
             raise Refusal(f'{path}: "{event}" under "hooks" must be a list. It was left as it is.')
-        hooks[event] = hooks[event] + groups
+        # Codex remembers an approval by the hook's position, so what is already right keeps its order.
+        present = before.get(event, [])
+        is_right = all(group in present for group in groups) and len(present) == len(hooks[event]) + len(groups)
+        hooks[event] = present if is_right else hooks[event] + groups
     if hooks == value.get("hooks", {}):
         return value
     return {name: item for name, item in {**value, "hooks": hooks}.items() if name != "hooks" or hooks}
@@ -6208,6 +6380,8 @@ def board_of(turn: Turn, everyone: bool) -> dict[str, Any]:
             return actor.id in present and (actor.id in claims or bool(actor.agent))
         return everyone or actor.id in present or actor.at > turn.now - (DAY if actor.fate == "crashed" else HOUR)
 
+    # The running in the order in which they began, each before its subagents; then the stopped, the latest first.
+    actors.sort(key=lambda actor: (1, -actor.at, 0) if actor.fate else (0, actor.parent or actor.id, actor.id))
     sessions = [board_entry(turn, actor, claims.get(actor.id, [])) for actor in actors if is_shown(actor)]
     services = [
         {"key": deed.key, "by": name_of(turn.actor(deed.actor)), "at": deed.at, "why": deed.why}
@@ -6216,13 +6390,15 @@ def board_of(turn: Turn, everyone: bool) -> dict[str, Any]:
     return {
         "now": turn.now, "mode": turn.settings.mode, "paused_for": paused_for(turn.ledger.state(), turn.now),
         "bad_settings": turn.settings.bad, "stopped_services": services,
-        "sessions": sorted(sessions, key=lambda entry: (entry["resume"] is not None, -entry["last_activity"])),
+        "sessions": sessions,
     }  # fmt: skip
 
 
 def board_entry(turn: Turn, actor: Actor, claims: Sequence[Claim]) -> dict[str, Any]:
     checkout = turn.checkout(actor.checkout)
-    resume = f"cd {shell_word(actor.origin)} && {RESUME.get(actor.host)} {shell_word(actor.session)}"
+    home, slash, rest = with_tilde(actor.origin).partition("/")
+    folder = f"~/{shell_word(rest)}" if home == "~" and slash else shell_word(actor.origin)
+    resume = f"cd {folder} && {RESUME.get(actor.host)} {shell_word(actor.session)}"
     return {
         "id": actor.session,
         "agent": actor.agent or None,
@@ -6275,25 +6451,34 @@ def session_lines(entry: dict[str, Any], now: float, most: int, paint: Callable[
     mark = paint(state, "●" if state in ("working", "idle") else "○")
     active = ago(entry["last_activity"], now)
     yield f"  {mark} {paint('bold', fitted(name, 30))} {host:12} {paint(state, f'{state:8}')} {active}"
+    if not most and claims:  # on a crowded board, one line for all of them
+        more = f" and {len(claims) - 2} more" if len(claims) > 2 else ""
+        names = (fitted(with_tilde(relative(claim["key"], entry["folder"])), 28, True).rstrip() for claim in claims[:2])
+        yield "      " + ", ".join(names) + paint("dim", more)
     for claim in claims[:most]:
         left = paint("dim", f"{span(claim['until'] - now)} left") if state != "crashed" else ""
         yield f"      {fitted(with_tilde(relative(claim['key'], entry['folder'])), 50, keep_end=True)} {left}"
         if claim["why"]:
             yield "        " + paint("dim", fitted(quoted(claim["why"]), WIDTH - 8).rstrip())
-    if len(claims) > most:
+    if len(claims) > most > 0:
         yield "      " + paint("dim", f"and {len(claims) - most} more (status --all)")
     if entry["resume"]:  # never cut, so that it can be copied
-        yield "      " + paint("dim", escaped(entry["resume"], 5000))
+        folder, joiner, command = escaped(entry["resume"], 5000).rpartition(" && ")
+        parts = [folder + joiner + command] if len(entry["resume"]) < WIDTH - 6 else [folder + " &&", command]
+        yield from ("      " + paint("dim", part) for part in parts)
 
 
 def board_text(board: dict[str, Any], here: str, everyone: bool, colour: bool) -> str:
+    import textwrap
+
     def paint(style: str, text: str) -> str:
         return f"\033[{COLOURS[style]}m{text}\033[0m" if colour else text
 
     sessions, now = board["sessions"], board["now"]
     gone = [entry for entry in sessions if entry["state"] in ("ended", "crashed")]
     hidden = [] if everyone else sorted(gone, key=lambda entry: entry["state"] != "crashed")[3:]
-    lines = [paint("bold", "Collision Guard") + " · " + board_line(board), *board["bad_settings"]]
+    lines = [paint("bold", "Collision Guard") + " · " + board_line(board)]
+    lines += [line for problem in board["bad_settings"] for line in textwrap.wrap(problem, WIDTH)]
     if not sessions:
         lines += ["", "No session has been seen lately. Start one, and its writes show up here.",
                   "To check the wiring, run the selftest command."]  # fmt: skip
@@ -6302,10 +6487,12 @@ def board_text(board: dict[str, Any], here: str, everyone: bool, colour: bool) -
     )
     for folder in folders:
         entries = [entry for entry in sessions if entry["folder"] == folder and entry not in hidden]
-        branch = f"  on {escaped(entries[0]['branch'], 26)}" if entries[0]["branch"] else ""
+        branch = f"  on {fitted(entries[0]['branch'], 26)}" if entries[0]["branch"] else ""
         lines += ["", paint("bold", fitted(with_tilde(folder), 48, keep_end=True).rstrip()) + branch]
         for entry in entries:
-            lines += session_lines(entry, now, MAX_FILES if everyone else 5 if len(sessions) < 9 else 2, paint)
+            lines += session_lines(entry, now, MAX_FILES if everyone else 5 if len(sessions) < 9 else 0, paint)
+    if len(sessions) >= 9 and not everyone and not hidden:
+        lines += ["", paint("dim", "status --all shows every claim")]
     if hidden:
         lines += ["", paint("dim", f"{len(hidden)} more stopped (status --all)")]
     if board["stopped_services"]:
@@ -6493,7 +6680,11 @@ class Request:
         return key_of(real_path(path)), real_path(path)
 
     def resources(self) -> dict[str, str]:
-        return dict(map(self.resource, texts_of(self.given.get("keys"))))
+        keys = self.given.get("keys")
+        keys = keys if isinstance(keys, list) else [] if keys is None else [keys]
+        if len(keys) > MAX_FILES or not all(isinstance(key, str) for key in keys):
+            raise Refusal(f"keys must be a list of up to {MAX_FILES} texts")
+        return dict(map(self.resource, keys))
 
 
 def named_session(turn: Turn, name: str, agent: str = "") -> Actor | None:
@@ -6530,11 +6721,16 @@ def identify(turn: Turn, request: Request) -> tuple[Call, str]:
     return call_as(None, PERSON, PERSON, agent), PERSON
 
 
-def caller(turn: Turn, request: Request) -> Actor:
-    call = identify(turn, request)[0]
+def asker(turn: Turn, request: Request, call: Call) -> Actor | None:
+    """The session's actor whose running call is this very command."""
     asking = turn.ledger.find(Flight, "due > 0 AND asks != '' AND ? IN (asks, +id)", request.asks)
     actors = [actor for actor in map(turn.actor, {flight.actor for flight in asking}) if actor.session == call.session]
-    turn.me = actors[0] if len(actors) == 1 and not call.agent else arrive(turn, call, call.agent)
+    return actors[0] if len(actors) == 1 and not call.agent else None
+
+
+def caller(turn: Turn, request: Request) -> Actor:
+    call = identify(turn, request)[0]
+    turn.me = asker(turn, request, call) or arrive(turn, call, call.agent)
     turn.actors[turn.me.id] = turn.me
     call.cwd = turn.me.cwd if turn.me.cwd and call.host in HOST_NAMES else request.cwd
     follow(turn, call)
@@ -6574,6 +6770,8 @@ def holders_text(turn: Turn, claims: Sequence[Claim], cwd: str) -> str:
 def claim_command(turn: Turn, request: Request) -> str:
     me = caller(turn, request)
     wanted, seconds, why = request.resources(), request.seconds(turn.settings.ttl), request.text("why")
+    if me.fate:
+        raise Refusal(f"{who(me)} can hold nothing")
     if not wanted:
         raise Refusal("name a file, a folder or a KIND:NAME key to claim")
     settle_overdue(turn)
@@ -6601,10 +6799,8 @@ def take_claim(turn: Turn, key: str, path: str, seconds: float, why: str) -> Non
     for theirs in others_on(turn, key):
         holder = turn.actor(theirs.actor)
         queue_note(turn, holder, worded("forced", holder, [max(path, theirs.path, key=len)], me, why=why))
-        if is_beneath(theirs.key, key):
+        if is_beneath(theirs.key, key):  # the rest of a folder above stays theirs
             ledger.remove(theirs)
-        else:  # the rest of that folder stays theirs
-            ledger.put(Told(actor=me.id, key=theirs.key, reason=HELD, mark=theirs.mark, at=turn.now))
     take_over(turn, me, overlapping(turn, key))
     claim = ledger.one(Claim, key, me.id)
     if not claim or claim.until <= turn.now:
@@ -6662,6 +6858,7 @@ def message_command(turn: Turn, request: Request) -> str:
 
 def status_command(turn: Turn, request: Request) -> str:
     call, source = identify(turn, request)
+    call.agent = (asker(turn, request, call) or call).agent
     board = board_of(turn, request.flag("all"))
     if request.flag("json"):
         return json.dumps(
