@@ -16,7 +16,8 @@ WHEELS = TOOLS / "wheels"
 
 CLAUDE_VERSION = "2.1.358"
 CLAUDE = TOOLS / f"claude-{CLAUDE_VERSION}"
-TESTING = ["pytest==9.2.0" if sys.version_info >= (3, 10) else "pytest==8.4.2"]
+# The pip that comes with macOS's Python is too old for the package test.
+TESTING = ["pip==25.2", "pytest==9.2.0" if sys.version_info >= (3, 10) else "pytest==8.4.2"]
 BUILDING = ["setuptools==80.9.0"]
 LINTING = ["ruff==0.17.8", "mypy==2.5.0"]
 PLATFORMS = ["linux", "darwin", "win32"]

@@ -214,6 +214,12 @@ def test_a_file_that_cannot_be_read_is_refused_and_left_alone(w, command, text, 
     assert path.read_bytes() == text and os.listdir(path.parent) == [path.name]
 
 
+def test_a_value_that_json_does_not_have_is_not_called_a_repeated_key(w):
+    path = given(w, b'{"days": NaN}')
+    assert "twice" not in w.guard("install").stderr
+    assert b'"days": NaN' in path.read_bytes()
+
+
 def test_an_event_that_is_not_a_list_is_refused(w):
     path = given(w, {"hooks": {"PreToolUse": THEIRS}})
     assert "PreToolUse" in refused(w, "install")
