@@ -297,7 +297,6 @@ def holding(tmp_path_factory):
     git fetch
     git switch -c topic origin/feature
     git checkout -t origin/harmless -b topic
-    git switch --orphan empty
     git merge --no-edit harmless feature
     git pull
     git pull --no-rebase origin
