@@ -27,6 +27,9 @@ import sys
 import time
 import zlib
 
+if sys.hexversion < 0x030900F0:
+    sys.exit("Collision Guard needs Python 3.9 or newer.")
+
 TYPE_CHECKING = False  # importing typing would cost each command hook 4 ms
 if TYPE_CHECKING:
     import ast
@@ -226,7 +229,11 @@ def absolute(path: str, cwd: str) -> str:
     if WINDOWS:
         import ntpath
 
-        path = re.sub(r"^(?:/cygdrive)?/([a-zA-Z])(?:/|$)", r"\1:/", path.replace("\\", "/").removeprefix("//?/"))
+        path = re.sub(
+            r"^(?:/cygdrive)?/([a-zA-Z])(?:/|$)",
+            r"\1:/",
+            path.replace("\\", "/").replace("//?/UNC/", "//").removeprefix("//?/"),
+        )
         path = path and ntpath.join(cwd, path).replace("\\", "/")
     elif path and not path.startswith("/"):
         path = f"{cwd.rstrip('/')}/{path}" if cwd else ""
@@ -298,7 +305,10 @@ def matches(name: str, pattern: str) -> bool:
         return name == pattern
     import fnmatch
 
-    return len(pattern) < 1000 and fnmatch.fnmatchcase(name, pattern.replace("[^", "[!"))
+    try:
+        return len(pattern) < 1000 and fnmatch.fnmatchcase(name, pattern.replace("[^", "[!"))
+    except re.error:  # Python 3.9, on a backward range such as the one in `[user-id]`
+        return False
 
 
 def matches_any(path: str, patterns: Iterable[str]) -> bool:
@@ -392,11 +402,16 @@ def read_text(path: str, most: int = MAX_COMMAND) -> str:
 
 
 def write_private(path: str, data: bytes, durable: bool = False) -> None:
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(data)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
+    """Leaves no part of a file behind on a full disk."""
+    try:
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError:
+        remove_file(path)
+        raise
 
 
 def replace_file(path: str, data: bytes, mode: int = 0o600) -> None:
@@ -1020,6 +1035,9 @@ class Args:
 # ======================================================================================================================
 
 
+PLACES = ("TMPDIR", "TEMP", "USERPROFILE", "APPDATA", "LOCALAPPDATA")  # the same for the guard as for the shell
+
+
 class Output:
     """What a command prints, as far as its text tells. Listings are worked out only if something uses them."""
 
@@ -1037,11 +1055,12 @@ class Output:
 class Shell:
     def __init__(self, plan: Plan, cwd: str, programs: dict[str, Program]) -> None:
         self.plan, self.budget, self.cwd, self.programs = plan, plan.budget, cwd, programs
-        self.variables = {name: [os.environ[name]] for name in ("HOME", "TMPDIR", "TEMP") if os.environ.get(name)}
-        self.variables["@"] = [UNKNOWN]
+        self.variables = {name: [os.environ[name]] for name in PLACES if os.environ.get(name)}
+        self.variables.update({"@": [UNKNOWN], "HOME": [os.path.expanduser("~")]})
         self.functions: dict[str, Node] = {}
         self.written: dict[str, Output] = {}  # files that this command makes, by path
         self.made: set[str] = set()  # folders that it makes
+        self.gone: set[str] = set()  # folders that it removes
         self.inputs: set[str] = set()  # what the words of the present command were made from
         self.remembered: set[str] = set()  # files whose content the command holds in a variable
         self.locals: set[str] = set()
@@ -1065,7 +1084,8 @@ class Shell:
         return self.path(name) in self.written or os.path.lexists(self.path(name))
 
     def is_folder(self, name: str) -> bool:
-        return self.path(name).rstrip("/") in self.made or os.path.isdir(self.path(name))
+        path = self.path(name).rstrip("/")
+        return path in self.made or (path not in self.gone and os.path.isdir(self.path(name)))
 
     def does(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
         add_file(self.plan, how, self.path(name), follow, covers)
@@ -1074,6 +1094,8 @@ class Shell:
         """For a program that does nothing to a file that is not there."""
         if self.exists(name):
             self.does(how, name, follow, covers)
+        if covers is everything:
+            self.gone.add(self.path(name).rstrip("/"))
 
     def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> None:
         """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved."""
@@ -1141,7 +1163,7 @@ def with_home(sh: Shell, word: Word) -> Word:
     if not word or word[0][0] != TEXT or word[0][2] or not word[0][1].startswith("~"):
         return word
     user, slash, rest = word[0][1][1:].partition("/")
-    home = UNKNOWN if user else (sh.lookup("HOME") or [os.path.expanduser("~")])[0]
+    home = UNKNOWN if user else sh.value("HOME")
     return [(TEXT, home, True), (TEXT, slash + rest, False), *word[1:]]
 
 
@@ -3113,6 +3135,8 @@ def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]]) -> Output:
     if not {"whatif", "noclobber", "filter", "include", "exclude", "variable"}.isdisjoint(given):
         return Output()
     paths = given.get("path", [])
+    if len(paths) + len(given.get("literalpath", [])) > MAX_FILES:
+        raise Unchecked(f"more than {MAX_FILES} files")
     if how == "join":
         return Output("/".join(paths[:1] + given.get("childpath", [UNKNOWN])[:1] + given.get("more", [])))
     names = given.get("literalpath") or [name for path in paths for name in glob_paths(sh, path) or [path]]
@@ -3836,7 +3860,10 @@ def windows_process(pid: int) -> Process | None:
 
 def this_place() -> str:
     """A pid means something only on its machine, in its namespace."""
-    machine = os.environ.get("COMPUTERNAME", "") if sys.platform == "win32" else os.uname().nodename
+    if sys.platform == "win32":
+        machine = os.environ.get("COMPUTERNAME", "")
+    else:
+        machine = os.uname().nodename
     namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
     return f"{machine} {read_text('/etc/machine-id')[:8]} {namespace}"
 
@@ -4269,6 +4296,8 @@ class Ledger:
             self.run("PRAGMA synchronous = OFF")
             self.run("PRAGMA journal_mode = TRUNCATE")
         version = self.run("PRAGMA user_version")[0][0]
+        if not 0 <= version < 1000:
+            raise sqlite3.DatabaseError("no release has this format")
         if version > FORMAT:
             raise Unchecked("the ledger is from a newer release of Collision Guard; update this copy")
         if version < FORMAT:
@@ -4356,7 +4385,7 @@ class Ledger:
             self.find(kind)
         for flight in self.find(Flight):
             pending_of(flight), json.loads(flight.makes)
-        return bool(self.state()) and self.run("PRAGMA user_version") != [(0,)]
+        return bool(self.state()) and self.run("PRAGMA user_version") == [(FORMAT,)]
 
     def has_moved(self) -> bool:
         status = status_of(self.path)
@@ -4605,7 +4634,6 @@ def keep_version(home: str, version: Version) -> str:
             os.makedirs(home + "/versions", 0o700, exist_ok=True)
         write_private(f"{home}/versions/{name}", version.data)
     except OSError:  # a full disk must not cost the claim as well
-        remove_file(f"{home}/versions/{name}")
         return ""
     return name
 
@@ -4713,12 +4741,11 @@ def shell_word(text: str) -> str:
 
 def guard_command() -> str:
     """How the caller can run this guard. Claude Code puts a plugin's bin/ on the PATH of its Bash tool."""
-    in_plugin = (
-        is_beneath(__file__, os.environ.get("CLAUDE_PLUGIN_ROOT") or UNKNOWN) and "PLUGIN_ROOT" not in os.environ
-    )
+    here, root = absolute(os.path.abspath(__file__), ""), absolute(os.environ.get("CLAUDE_PLUGIN_ROOT", ""), "")
+    in_plugin = root and is_beneath(here, root) and "PLUGIN_ROOT" not in os.environ  # which Codex sets
     if in_plugin or os.path.basename(sys.argv[0]) in ("collision-guard", "collision-guard.exe"):
         return "collision-guard"
-    return f"{'python' if WINDOWS else 'python3'} {shell_word(os.path.abspath(__file__).replace(os.sep, '/'))}"
+    return f"{'python' if WINDOWS else 'python3'} {shell_word(here)}"
 
 
 def sentence(template: str, other: Actor | None = None, why: str = "", **fields: Any) -> str:
@@ -5050,7 +5077,8 @@ class Change:
         lost = [work for work in rows if not work.open and work.digest == now.digest != ABSENT]
         self.returned = next((work for work in lost if not turn.is_committed(work)), None)
         others = [work for work in self.open if work is not self.mine or not before.mark]
-        self.destroyed = [work for work in others if is_destroyed(turn, work, now)]
+        went_back = self.mine and now.exists and now.digest in self.mine.earlier.split()[1:]  # to a version of its own
+        self.destroyed = [w for w in others if not (w is self.mine and went_back) and is_destroyed(turn, w, now)]
         self.owners = [work for work in others if work is not self.mine and is_live(turn, turn.actor(work.actor))]
         writes = before.mark or self.returned or (self.mine and self.mine not in self.destroyed)
         self.copy = keep_version(turn.home, now) if writes else ""
@@ -5289,19 +5317,25 @@ def tell_of_twins(turn: Turn, actor: Actor, twins: Sequence[tuple[Change, Work]]
         queue_note(turn, actor, worded("twin", actor, paths, turn.actor(other), folder=listed([root], actor.cwd)))
 
 
+def try_to_settle(turn: Turn, flight: Flight, final: bool) -> None:
+    """A copy that cannot be made yet must stop no other check. The flight stays, for a later try."""
+    try:
+        settle(turn, flight, final)
+    except OSError as error:
+        log_fault(turn.settings, error)
+
+
 def settle_overdue(turn: Turn) -> None:
     """Any actor's calls for which no end has been reported: in the background, cut off by a crash, or just slow."""
     for flight in turn.ledger.find(Flight, "due > 0 AND due <= ? LIMIT 50", turn.now):
         over = turn.now - flight.at > (turn.settings.ttl if flight.loose else DAY)
-        settle(turn, flight, final=over or bool(turn.actor(flight.actor).fate))
+        try_to_settle(turn, flight, final=over or bool(turn.actor(flight.actor).fate))
 
 
-def settle_own(turn: Turn) -> list[Flight]:
+def settle_own(turn: Turn) -> None:
     """The caller's calls are over, whether they ran or were refused, except for those in the background."""
-    flights = turn.ledger.find(Flight, "due > 0 AND +actor = ? AND NOT background", turn.me.id)
-    for flight in flights:
-        settle(turn, flight, final=True)
-    return flights
+    for flight in turn.ledger.find(Flight, "due > 0 AND +actor = ? AND NOT background", turn.me.id):
+        try_to_settle(turn, flight, final=True)
 
 
 # ======================================================================================================================
@@ -5599,7 +5633,8 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
         item.how, item.mark = effect.how, item.mark or int(effect.claims)
         if writes_file(effect):
             unseen = unseen_change(effect.key, facts) if item.digest != ABSENT else ""
-            unseen = "" if unseen and is_own_output(turn, effect.path) else unseen
+            for flight in own_commands_at(turn, effect.path) if unseen else ():
+                unseen = QUIET if flight.background and unseen else ""  # which may as well have been an editor
             item.saved, item.outside = reason_to_save(effect, facts, unseen) or item.saved, unseen == OUTSIDE
         else:
             item.last, item.manager = effect.position == plan.programs, effect.manager
@@ -5611,9 +5646,10 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
     return [*pending.values(), *reads_of(turn, plan)]
 
 
-def is_own_output(turn: Turn, path: str) -> bool:
+def own_commands_at(turn: Turn, path: str) -> list[Flight]:
+    """The session's calls that were running when the file last changed."""
     flights = running_at(turn, Version(path, 0).changed, "", turn.me.id)
-    return any(turn.actor(flight.actor).session == turn.me.session and not flight.background for flight in flights)
+    return [flight for flight in flights if turn.actor(flight.actor).session == turn.me.session]
 
 
 def reads_of(turn: Turn, plan: Plan) -> Iterator[Pending]:
@@ -6189,26 +6225,27 @@ def claude_pid() -> int:
 QUIET_TEST = '[ -e "${COLLISION_GUARD_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/collision-guard}/quiet/$CLAUDE_PID" ]'
 
 
-def hook_code(host: str) -> str:
+def hook_code(host: str, copy: str = "") -> str:
     """Imported, the file is compiled once. Run as a script, it would be compiled for every call."""
     folder, name = os.path.split(os.path.abspath(__file__))
     if name != "collision_guard.py":
         raise Refusal(f"this file must be named collision_guard.py, not {quoted(name)}")
-    path = ascii(folder.replace(os.sep, "/"))
+    text = (copy or folder).replace(os.sep, "/").encode("unicode_escape").decode()
+    path = "'" + text.replace("'", "\\x27").replace('"', "\\x22") + "'"  # Windows PowerShell drops double quotes
     prepare = f"import gc,sys;gc.disable();sys.excepthook=lambda*_:sys.exit();sys.path.append({path})"
     return f"{prepare};import collision_guard;collision_guard.hook('{host}')"
 
 
-def hook_handler(host: str, event: str = "", reads: bool = False) -> dict[str, Any]:
+def hook_handler(host: str, event: str = "", reads: bool = False, copy: str = "") -> dict[str, Any]:
     """It must not fail, even with the file or Python gone: some exit codes block the call."""
-    code = hook_code(host)
+    code = hook_code(host, copy)
     handler: dict[str, Any] = {"type": "command", "timeout": 10_000 if host == "gemini" else 3 if event == END else 10}
     if WINDOWS and host == "claude":  # which may use Git Bash or PowerShell, so no shell is used at all
         return {**handler, "command": sys.executable, "args": ["-IS", "-c", code]}
     if WINDOWS:
         python, script = (text.replace("'", "''") for text in (sys.executable, code))
         return {**handler, "command": f"try {{ & '{python}' -IS -c '{script}' }} catch {{}}; exit 0"}
-    script = shell_word(code if '"' in code or "\\" in code else code.replace("'", '"'))
+    script = shell_word(code.replace("'", '"'))
     python = shell_word(sys.executable)
     command = f"{python} -IS -c {script} 2>/dev/null || true"
     if host == "claude":  # only exit code 2 blocks there, so the shell need not stay to hide a broken interpreter's
@@ -6263,8 +6300,9 @@ def load_settings(path: str) -> tuple[str, dict[str, Any]]:
 def without_repeats(path: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value: dict[str, Any] = {}
     for name, item in pairs:
-        if value.setdefault(name, item) != item:
+        if name in value and value[name] != item:
             raise Refusal(f"{path} has the key {quoted(name)} twice, and one would be lost. It was left as it is.")
+        value[name] = item
     return value
 
 
@@ -6547,7 +6585,7 @@ def drive(folder: str, session: str, event: str, tool: str, target: str, number:
         name: value for name, value in os.environ.items() if not name.startswith(("COLLISION_GUARD_", "CURSOR_"))
     }
     environment.update(COLLISION_GUARD_HOME=folder + "/state", CLAUDE_PID=str(os.getpid()))
-    handler = hook_handler("claude")
+    handler = hook_handler("claude", copy=folder)
     command = [handler["command"], *handler["args"]] if "args" in handler else ["/bin/sh", "-c", handler["command"]]
     done = subprocess.run(
         command, input=json.dumps(payload).encode(), env=environment, capture_output=True, check=False
@@ -6571,6 +6609,7 @@ def selftest_results(folder: str) -> Iterator[tuple[str, str]]:
     import shutil
     import subprocess
 
+    shutil.copy(__file__, folder)  # so that its bytecode is not left in a plugin's folder
     os.mkdir(folder + "/shop")
     has_git = bool(shutil.which("git"))
     if has_git:
@@ -7119,6 +7158,8 @@ class Server:
     def respond(self, line: bytes) -> str:
         try:
             message = parsed(line)
+            if not isinstance(message, dict):
+                raise Unchecked("the request is not a JSON object")
             if "id" not in message or "method" not in message:
                 return ""
             reply = self.result(message["method"], message.get("params") or {})
@@ -7172,7 +7213,7 @@ class Server:
 def read_payload() -> Any:
     """As bytes: on Windows, text would come in the local code page. Input past the limit is drained and dropped."""
     chunks, size, deadline = [], 0, time.monotonic() + 1
-    if not WINDOWS:
+    if sys.platform != "win32":
         os.set_blocking(0, False)  # a host that never closes the pipe must not hold up its own call
     while time.monotonic() < deadline:
         try:
