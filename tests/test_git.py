@@ -776,7 +776,7 @@ def test_a_repository_inside_another_is_a_checkout_of_its_own(w):
     a.edit(f"inner/{PAY}")
     assert b.bash("git reset --hard && git clean -fd && git switch feature").silent
     assert PAY in b.bash("git -C inner stash").denial
-    assert PAY in b.bash("git clean -ffd").denial
+    assert PAY in ask(b, "git clean -ffd").denial
 
 
 def test_a_configured_autostash_counts(w):
