@@ -56,6 +56,7 @@ class Simulation:
         self.holds = {name: {} for name in NAMES}
         self.writes = {name: {} for name in NAMES}  # for each writer, the step of its last write
         self.touched = {name: set() for name in NAMES}  # by any means
+        self.makers = {name: set() for name in NAMES}  # who has made the file from nothing
         self.changed = {}  # the step at which each file last changed
         self.authors = {}  # of each uncommitted line
         self.owed = []  # lines that must be in a saved copy, with their file and writer
@@ -152,9 +153,7 @@ class Simulation:
         hold = self.holds[name].get(me)
         if not hold or (hold.until <= self.minute and not hold.unsure):
             hold = self.holds[name][me] = Hold()
-        exists = (self.world.root / name).exists()
-        hold.until = self.minute + TTL if exists or name in self.tracked else 0  # a file made and removed is nobody's
-        hold.unsure = hold.unsure or not exists
+        hold.until = self.minute + TTL
         me.knew[name] = self.writes[name][me] = self.step
 
     # Promise 3
@@ -165,6 +164,11 @@ class Simulation:
             if now != before[name]:
                 self.changed[name] = self.step
                 self.touched[name] |= {me} if me else set()
+            if me and now and not before[name]:
+                self.makers[name].add(me)
+            if me in self.holds[name] and before[name] and not now and me in {who.heir for who in self.makers[name]}:
+                hold = self.holds[name][me]  # a file that its maker removed need not stay held
+                hold.until, hold.unsure = 0, True
             for line in before[name]:
                 author = self.authors.get(line)
                 if author and line not in now:
