@@ -1,7 +1,7 @@
 """Runs the tests, after installing what they need: `python3 tests/run.py [pytest arguments]`.
 
-`python3 tests/run.py --lint` runs ruff and mypy instead. The tools go to .test-tools/ in the project, or to the folder
-that TEST_TOOLS names, and are installed once. Nothing is installed anywhere else.
+`python3 tests/run.py --lint` runs ruff and mypy instead. The tools are installed once, in collision-guard-tests in the
+user's cache folder or in the folder that TEST_TOOLS names. Inside the project, a plugin install would copy them all.
 """
 
 import os
@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
-TOOLS = Path(os.environ.get("TEST_TOOLS") or PROJECT / ".test-tools").resolve()
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+TOOLS = Path(os.environ.get("TEST_TOOLS") or CACHE / "collision-guard-tests").resolve()
 WHEELS = TOOLS / "wheels"
 
 CLAUDE_VERSION = "2.1.358"

@@ -1,6 +1,6 @@
 """The logic for Windows and macOS, run on any system against stand-ins.
 
-No output here was recorded on those systems: it is written from their documentation.
+No output here was recorded on those systems: it is model-written, and was not checked against their documentation.
 """
 
 import ctypes
