@@ -3,14 +3,15 @@
 
     payload -> Call -> Plan of Effects -> one transaction around decide() -> Verdict -> reply
 
-Each section has one job and uses only those above it.
+Each section has one job and uses only those above it. The one exception is `$(...)`, for which Shell words calls
+Shell flow.
 
-Ground     Types, Keys, Files, Checkouts
-Reading    Shell syntax, Arguments, Shell words, Shell flow, Inline code, File programs, List programs, Services,
-           Program table, PowerShell, Git, Tool meaning
+Ground     Types, Keys, Files, Streams, Checkouts
+Reading    Shell syntax, Arguments, Shell words, Shell flow, Shell builtins, File programs, Patches and archives,
+           Formatters, Inline code, List programs, Services, Program table, PowerShell, Git, Tool meaning
 Deciding   Liveness, Records, Rules, Ledger, Log, Rescue, Wording
 Acting     Actors, Settling, Watching, Checking, Upkeep, Events
-Doors      Hosts, Wiring, Board, Self-test, Commands, Server, Entry
+Doors      Hosts, Wiring, Board, Self-test, Requests, Commands, Server, Entry
 
 A command hook pays for every import on every tool call, so a module that only some calls need is imported where it
 is used, and no regular expression is compiled before it is needed.
@@ -198,6 +199,10 @@ class Verdict:
 def checksum(data: bytes) -> str:
     """Tells versions of one file apart. It is never a name or a proof, so it need not pay for importing hashlib."""
     return f"{len(data):x}-{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
+
+
+def first(items: Iterable[T], count: int) -> list[T]:
+    return [item for _, item in zip(range(count), items)]
 
 
 def escaped(text: str, most: int = 200) -> str:
@@ -506,6 +511,24 @@ def files_beneath(folder: str, budget: Budget, skip: Sequence[str] = CACHES) -> 
                 waiting.append(f"{inner}{entry.name}/")
 
 
+def small_folder(folder: str, budget: Budget) -> list[str]:
+    """Its files, unless there are too many to follow one by one or it is a cache."""
+    names = first(files_beneath(folder, budget), SMALL_FOLDER + 1) if os.path.basename(folder) not in CACHES else []
+    return names if len(names) <= SMALL_FOLDER else []
+
+
+# ======================================================================================================================
+# Streams: what this process prints, and what another one does
+# ======================================================================================================================
+
+
+def emit(text: str, stream: int = 1) -> None:
+    """As UTF-8 bytes, whatever the locale."""
+    output = (sys.stdout if stream == 1 else sys.stderr).buffer
+    output.write(text.encode("utf-8", "backslashreplace") + b"\n" if text else b"")
+    output.flush()
+
+
 def output_of(command: Sequence[str], environment: dict[str, str], seconds: float) -> str:
     """What a program prints, or "" if it fails. A timer ends it: subprocess's own timeout waits by polling."""
     import subprocess
@@ -520,16 +543,6 @@ def output_of(command: Sequence[str], environment: dict[str, str], seconds: floa
     if process.returncode and time.monotonic() - began >= seconds:
         raise TimeoutError(f"{command[0]} took too long")
     return "" if process.returncode else os.fsdecode(data)
-
-
-def first(items: Iterable[T], count: int) -> list[T]:
-    return [item for _, item in zip(range(count), items)]
-
-
-def small_folder(folder: str, budget: Budget) -> list[str]:
-    """Its files, unless there are too many to follow one by one or it is a cache."""
-    names = first(files_beneath(folder, budget), SMALL_FOLDER + 1) if os.path.basename(folder) not in CACHES else []
-    return names if len(names) <= SMALL_FOLDER else []
 
 
 # ======================================================================================================================
@@ -1512,9 +1525,8 @@ def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
     arguments: list[str] = []
     for word in words[count:]:
         known = not arguments or program_for(sh, Run(arguments[:1], stdin)) or arguments[0] in sh.functions
-        arguments += expand(
-            sh, word, globs=bool(known) and arguments[:1] not in (["ls"], ["[["])
-        )  # `ls` expands its own, if need be
+        own_globs = arguments[:1] in (["ls"], ["[["])  # `ls` expands its own, if need be
+        arguments += expand(sh, word, globs=bool(known) and not own_globs)
     inputs = sh.inputs
     output = run_program(inner, arguments, stdin) if node.words else Output(stdin.text)  # as in `$(< file)`
     output.inputs |= inputs
@@ -1576,6 +1588,11 @@ FLOW: dict[str, Callable[[Shell, Node, Output], Output]] = {
     "group": lambda sh, node, stdin: run_node(sh, node.children[0], stdin),
     "subshell": lambda sh, node, stdin: run_node(sh.fork(), node.children[0], stdin),
 }  # fmt: skip
+
+
+# ======================================================================================================================
+# Shell builtins: the programs that change the shell's own state, make text, or run other programs
+# ======================================================================================================================
 
 
 def change_folder(sh: Shell, run: Run) -> Output:
@@ -1738,24 +1755,60 @@ def wrapper(valued: str = "", skip: int = 0, verbs: str = "", folder: str = "", 
 
 
 # ======================================================================================================================
-# Inline code: the files that a Python or JavaScript snippet names, followed through its variables
+# File programs: what each kind of program does to the files that it is given
 # ======================================================================================================================
 
-# A function's last name, with what it does to its arguments. In Python it counts only when imported from a module.
-CODE_CALLS = {
-    name: how
-    for how, names in {
-        READ: "readFile require",
-        REPLACE: "writeFile createWriteStream truncate",
-        EDIT: "appendFile",
-        REMOVE: "remove unlink rmtree rm",
-        MOVE: "rename renames replace move",
-        "copy": "copy copy2 copyfile copytree copyFile cp",
-    }.items()
-    for name in names.split()
-}
-PATH_METHODS = {"write_text": REPLACE, "write_bytes": REPLACE, "read_text": READ, "read_bytes": READ, "unlink": REMOVE,
-                "rename": MOVE, "replace": MOVE}  # fmt: skip
+
+def viewer(valued: str = "") -> Program:
+    return lambda sh, run: shown(sh, Args(run.words, valued).operands, run.stdin, whole=run.name == "cat")
+
+
+def file_tool(
+    how: str, valued: str = "", needs: str = "", unless: str = "", skip: int = 0, output: str = ""
+) -> Program:
+    """Changes its operands after the first `skip`, or else the value of its `output` option."""
+
+    def change(sh: Shell, run: Run) -> None:
+        args = Args(run.words, f"{valued} {output}")
+        if args.has(unless) or (needs and not args.has(needs)):
+            return
+        result = shown(sh, args.operands if output else args.operands[:skip], run.stdin)
+        for name in args.values(output) if output else args.operands[skip:]:
+            if name == "-":
+                continue
+            if how == REPLACE:
+                sh.saves(name, result)
+            else:
+                sh.changes(how, name, follow=how == EDIT)
+
+    return change
+
+
+def tee(sh: Shell, run: Run) -> Output:
+    args = Args(run.words)
+    for name in args.operands:
+        sh.saves(name, run.stdin, append=args.has("-a --append"))
+    return run.stdin
+
+
+def touch_files(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-d -r -t --date --reference")
+    for name in () if args.has("-c --no-create") else args.operands:
+        if not sh.exists(name):
+            sh.saves(name, Output(""), append=True)
+
+
+def make_folders(sh: Shell, run: Run) -> None:
+    for path in map(sh.path, Args(run.words, "-m --mode").operands):
+        sh.budget.spend(len(path) * path.count("/") // 32)
+        sh.made.update([path.rstrip("/"), *folders_above(path)])
+
+
+def remove_files(sh: Shell, run: Run) -> None:
+    args = Args(run.words)
+    deep = args.has("-r -R --recursive") or run.name in ("rimraf", "trash")
+    for name in args.operands:
+        sh.changes(REMOVE, name, follow=name.endswith("/"), covers=everything if deep else None)
 
 
 def fill_folder(sh: Shell, origin: str, target: str) -> None:
@@ -1784,6 +1837,287 @@ def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True)
 def into_folder(sh: Shell, source: str, target: str) -> str:
     inside = target.endswith("/") or sh.is_folder(target)
     return f"{target.rstrip('/')}/{os.path.basename(source.rstrip('/'))}" if inside else target
+
+
+def copy_files(sh: Shell, run: Run) -> None:
+    """`cp`, `mv`, `install` and `ln`."""
+    valued = "-t --target-directory -S --suffix" + (" -m -o -g --mode --owner --group" if run.name == "install" else "")
+    args = Args(run.words, valued)
+    folder = args.value("-t --target-directory")
+    sources, target = (args.operands, folder + "/") if folder else (args.operands[:-1], "".join(args.operands[-1:]))
+    keeps = (
+        args.has("-n --no-clobber")
+        or (args.has("-i") and not args.has("-f"))
+        or args.value("--update").startswith("none")
+        or (run.name == "ln" and not args.has("-f --force"))
+    )
+    deep = run.name == "mv" or (run.name == "cp" and args.has("-r -R -a --recursive --archive"))
+    exact = args.has("-T --no-target-directory") or (run.name == "ln" and args.has("-n"))
+    for source in sources:
+        goal = target if exact else into_folder(sh, source, target)
+        if keeps and sh.exists(goal):
+            continue
+        if run.name == "ln":
+            sh.does(REPLACE, goal, follow=False)
+        elif deep or not sh.is_folder(source):
+            transfer(sh, MOVE if run.name == "mv" else "copy", source, goal, follow=run.name == "cp")
+
+
+def rsync(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-e -f --exclude --include --filter --rsh --exclude-from --files-from")
+    *sources, target = args.operands or [UNKNOWN]
+    narrowed = "-n --dry-run --list-only --ignore-existing -f --filter --include --exclude-from --files-from"
+    if args.has(narrowed) or ":" in target[2:]:
+        return
+    for source in sources:
+        if not sh.is_folder(source):
+            transfer(sh, "copy", source, into_folder(sh, source, target))
+        elif args.has("-a -r --archive --recursive"):
+            goal = target if source.endswith("/") else into_folder(sh, source, target + "/")
+            sh.changes(REPLACE, goal, covers=synced(sh.path(source), args))
+
+
+def synced(origin: str, args: Args) -> Callable[[str], bool]:
+    deletes = any(name.startswith("--delete") for name in args.names)
+    excluded = args.values("--exclude")
+    return lambda name: (deletes or os.path.lexists(f"{origin}/{name}")) and not matches_any(name, excluded)
+
+
+def dd(sh: Shell, run: Run) -> None:
+    given = dict(word.partition("=")[::2] for word in run.words)
+    sh.does(EDIT if "notrunc" in given.get("conv", "") else REPLACE, given.get("of", ""))
+
+
+def sed(sh: Shell, run: Run) -> Output | None:
+    words = list(run.words)
+    for at in reversed(range(1, min(len(words), 20))):  # macOS: `-i ''` and `-i .bak`
+        if re.fullmatch(r"-[a-zA-Z]*i", words[at - 1]) and re.fullmatch(r"|\.\w+", words[at]):
+            words[at : at + 1] = [words[at]] if sh.exists(words[at]) else []
+    args = Args(words, "-e -f -l -i? --expression --file")
+    scripts = args.values("-e --expression")
+    names = args.operands if scripts or args.has("-f --file") else args.operands[1:]
+    for script in scripts or args.operands[:1]:
+        for name in re.findall(r"(?m)^(?:[\d,$]*|/[^/\n]*/|s/[^/\n]*/[^/\n]*/g?)w (.+)$", script):
+            sh.does(REPLACE, name)
+    if not args.has("-i --in-place"):
+        output = shown(sh, names, run.stdin)
+        output.shows = output.shows if args.has("-n --quiet") else []
+        return output
+    for name in names:
+        sh.changes(EDIT, name, follow=args.has("--follow-symlinks"))
+    return None
+
+
+def perl(sh: Shell, run: Run) -> None:
+    """And ruby, which spells it the same."""
+    args = Args(run.words, "-e -E -i? -I -M? -m? -F? -r -C? -x?")
+    sh.plan.opaque = sh.plan.opaque or not args.has("-p -n")
+    for name in args.operands[0 if args.has("-e -E") else 1 :] if args.has("-i") else ():
+        sh.changes(EDIT, name, follow=False)
+
+
+def awk(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-F -v -f -i --include")
+    program, *names = ([""] if args.has("-f") else []) + (args.operands or [""])
+    for arrow, name in re.findall(r'\bprintf?\b[^;{}>\n]{0,200}(>>?) ?"([^"]+)"\s*(?:[;}]|$)', program):
+        sh.does(REPLACE if arrow == ">" else EDIT, name)
+    for name in names if "inplace" in args.values("-i --include") else ():
+        sh.changes(EDIT, name)
+
+
+def line_editor(sh: Shell, run: Run) -> None:
+    """`ed`, `ex` and `vim`, when their commands are in sight and one of them writes."""
+    args = Args(run.words, "-c -p -u --cmd")
+    names = [name for name in args.operands if not name.startswith("+")]
+    commands = "\n".join([*args.values("-c"), *(name[1:] for name in args.operands if name.startswith("+"))])
+    for name in names if re.search(r"(?m)(?:^|\|) ?:?(?:wq?|x)!?$", f"{commands}\n{run.stdin.text()}") else ():
+        sh.does(EDIT, name)
+
+
+def compress(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-S -T --suffix")
+    suffix = {"g": ".gz", "b": ".bz2"}.get(run.name[0], ".xz")
+    expands = "un" in run.name or args.has("-d --decompress")
+    for name in () if args.has("-c --stdout -l --list -t --test") else args.operands:
+        goal = name.removesuffix(suffix) if expands else name + suffix
+        if args.has("-f --force") or not sh.exists(goal):
+            sh.does(REPLACE, goal)
+            if not args.has("-k --keep"):
+                sh.changes(MOVE, name, follow=False)
+
+
+# ======================================================================================================================
+# Patches and archives: programs whose input names the files that they change
+# ======================================================================================================================
+
+
+def stripped(name: str, count: str) -> str:
+    return "/".join(name.split("/")[int(count) if count.isdecimal() and len(count) < 4 else 0 :])
+
+
+def patched_names(patch: str) -> list[str]:
+    """The names in a unified diff's headers, as written."""
+    pairs = re.findall(r"(?m)^--- ([^\t\r\n]+)(?:[\t\r][^\n]*)?\n\+\+\+ ([^\t\r\n]+)", patch)
+    names = [old if new == "/dev/null" else new for old, new in pairs]
+    names += ["a/" + name for name in re.findall(r"(?m)^rename (?:from|to) ([^\r\n]+)", patch)]
+    return [unquote_name(name) for name in names]
+
+
+def unquote_name(name: str) -> str:
+    """Git puts a name with accents in quotes, with octal escapes."""
+    if not name.startswith('"'):
+        return name
+    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda found: bytes([int(found[1], 8)]), os.fsencode(name[1:-1])))
+
+
+def patch(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-p -i -o -d -r -z -B -F --strip --input --output --directory")
+    if args.has("--dry-run --check -C"):
+        return
+    source = args.value("-i --input") or args.operand(1)
+    count = args.value("-p --strip")
+    names = args.values("-o --output") or args.operands[:1]
+    for name in names or patched_names((sh.content(source) if source else run.stdin).text()):
+        name = name if names else stripped(name, count) if count else os.path.basename(name)
+        sh.does(EDIT, os.path.join(args.value("-d --directory"), name))
+
+
+def read_agent_patch(sh: Shell, text: str) -> None:
+    """The `*** Begin Patch` format of Codex."""
+    hows = {"Add File": REPLACE, "Update File": EDIT, "Delete File": REMOVE, "Move to": REPLACE}
+    previous = ""
+    for verb, name in re.findall(r"(?m)^\*\*\* (Add File|Update File|Delete File|Move to): ([^\r\n]+)", text):
+        if verb == "Move to":
+            sh.does(MOVE, previous, follow=False)
+        previous = name.strip()
+        sh.does(hows[verb], previous, follow=verb != "Delete File")
+
+
+def archive_names(sh: Shell, name: str) -> list[str]:
+    import io
+    import tarfile
+    import zipfile
+
+    data = read_bytes(sh.path(name)) or b""
+    sh.budget.spend(len(data) // 64)
+    names = []
+    try:
+        if data.startswith(b"PK"):
+            return zipfile.ZipFile(io.BytesIO(data)).namelist()
+        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+            for member in archive:
+                sh.budget.spend(member.size // 256 + 50)  # before it is unpacked to reach the next
+                names.append(member.name)
+    except (tarfile.TarError, zipfile.BadZipFile, OSError, EOFError, zlib.error):
+        pass
+    return names
+
+
+def extract(sh: Shell, archive: str, wanted: list[str], unwanted: list[str], place: Callable[[str], str]) -> None:
+    """Only files that are there already count: an archive may hold thousands that nobody works on."""
+    for name in archive_names(sh, archive):
+        sh.budget.spend(len(wanted) + len(unwanted))
+        if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted):
+            sh.changes(REPLACE, place(name), follow=False)
+
+
+def tar(sh: Shell, run: Run) -> None:
+    words = [("" if word.startswith("-") else "-") + word for word in run.words[:1]] + run.words[1:]
+    args = Args(words, "-f -C -T -X --file --directory --exclude --strip-components")
+    archive, folder = args.value("-f --file", "-"), args.value("-C --directory")
+    if args.has("-c --create -r --append -u --update") and archive != "-":
+        sh.does(REPLACE if args.has("-c --create") else EDIT, archive)
+    elif args.has("-x --extract") and not args.has("-O --to-stdout -k --keep-old-files --skip-old-files"):
+        count = args.value("--strip-components")
+        extract(
+            sh, archive, args.operands, args.values("--exclude"), lambda n: os.path.join(folder, stripped(n, count))
+        )
+
+
+def unzip(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-d -x -P")
+    if args.has("-o") and not args.has("-l -p -t -c -v -Z"):
+        flatten = os.path.basename if args.has("-j") else str
+        extract(sh, args.operand(0), args.operands[1:], args.values("-x"),
+                lambda name: os.path.join(args.value("-d"), flatten(name)))  # fmt: skip
+
+
+# ======================================================================================================================
+# Formatters: programs that rewrite every file of a kind
+# ======================================================================================================================
+
+PYTHON_FILES, SCRIPT_FILES = ".py .pyi .ipynb", ".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte"
+WEB_FILES = SCRIPT_FILES + " .json .jsonc .css .scss .less .html .md .mdx .yaml .yml .graphql"
+FORMATTER_VALUES = (
+    "--config --line-length --target-version --select --ignore --extend-select --exclude --extend-exclude --profile "
+    "--output-format --stdin-filename --stdin-filepath --log-level --ignore-path --ignore-pattern --parser --plugin "
+    "--ext --rule --max-warnings --format --edition --config-path --tab-width --print-width --skip --settings-path "
+    "--max-line-length --manifest-path --package --emit "
+)
+CHECK_ONLY = (
+    "-h --check --check-only --diff --stdin-filename --stdin-filepath --stdin --no-fix --fix-dry-run --dry-run "
+)
+
+
+def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = "", default: str = "") -> Program:
+    """Rewrites the files that it is given, and those with its suffixes in the folders that it is given."""
+
+    def rewrite(sh: Shell, run: Run) -> None:
+        args = Args(run.words[: run.words.index("--")] if run.name == "cargo" and "--" in run.words else run.words,
+                    FORMATTER_VALUES + valued)  # fmt: skip
+        checks = args.has(CHECK_ONLY + unless) or "--check" in run.words or "stdout" in args.values("--emit")
+        if (checks and not args.has("--write")) or (needs and not args.has(needs)):
+            return
+        excluded = [*CACHES, *",".join(args.values("--exclude --extend-exclude --skip --ignore-pattern")).split(",")]
+        negated = [operand[1:] for operand in args.operands[:100] if operand.startswith("!")]
+        excluded += negated + [os.path.basename(name) for name in negated if sh.exists(name)]
+        endings = tuple(suffixes.split())
+
+        def covers(name: str) -> bool:
+            return name.endswith(endings) and not matches_any(name, filter(None, excluded))
+
+        crate = os.path.dirname(args.value("--manifest-path"))
+        for operand in args.operands or ([crate] if crate else default.split()):
+            for pattern in expand_braces(operand.removesuffix("/..."), sh.budget):
+                for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
+                    if not matches_any(name, negated):
+                        sh.changes(EDIT, name, covers=covers)
+        sh.plan.opaque = True  # it also rewrites files that the ledger does not know
+
+    return rewrite
+
+
+def subcommands(**programs: Program) -> Program:
+    def choose(sh: Shell, run: Run) -> Output | None:
+        verb = Args([word for word in run.words if not word.startswith("+")], "--config", in_order=True).operand(0)
+        if verb not in programs:
+            sh.plan.opaque = True
+            return None
+        run.words = run.words[run.words.index(verb) + 1 :]
+        return programs[verb](sh, run)
+
+    return choose
+
+
+# ======================================================================================================================
+# Inline code: the files that a Python or JavaScript snippet names, followed through its variables
+# ======================================================================================================================
+
+# A function's last name, with what it does to its arguments. In Python it counts only when imported from a module.
+CODE_CALLS = {
+    name: how
+    for how, names in {
+        READ: "readFile require",
+        REPLACE: "writeFile createWriteStream truncate",
+        EDIT: "appendFile",
+        REMOVE: "remove unlink rmtree rm",
+        MOVE: "rename renames replace move",
+        "copy": "copy copy2 copyfile copytree copyFile cp",
+    }.items()
+    for name in names.split()
+}
+PATH_METHODS = {"write_text": REPLACE, "write_bytes": REPLACE, "read_text": READ, "read_bytes": READ, "unlink": REMOVE,
+                "rename": MOVE, "replace": MOVE}  # fmt: skip
 
 
 def code_does(sh: Shell, how: str, values: Sequence[object]) -> None:
@@ -2183,314 +2517,6 @@ def interpreter(reader: type[PythonReader | NodeReader], inline: str, valued: st
 def own_command(sh: Shell, run: Run) -> None:
     """Remembered so that the command can tell which subagent ran it: its environment names only the session."""
     sh.plan.asks = checksum(json.dumps(run.words).encode())
-
-
-# ======================================================================================================================
-# File programs: what each kind of program does to the files that it is given
-# ======================================================================================================================
-
-
-def viewer(valued: str = "") -> Program:
-    return lambda sh, run: shown(sh, Args(run.words, valued).operands, run.stdin, whole=run.name == "cat")
-
-
-def file_tool(
-    how: str, valued: str = "", needs: str = "", unless: str = "", skip: int = 0, output: str = ""
-) -> Program:
-    """Changes its operands after the first `skip`, or else the value of its `output` option."""
-
-    def change(sh: Shell, run: Run) -> None:
-        args = Args(run.words, f"{valued} {output}")
-        if args.has(unless) or (needs and not args.has(needs)):
-            return
-        result = shown(sh, args.operands if output else args.operands[:skip], run.stdin)
-        for name in args.values(output) if output else args.operands[skip:]:
-            if name == "-":
-                continue
-            if how == REPLACE:
-                sh.saves(name, result)
-            else:
-                sh.changes(how, name, follow=how == EDIT)
-
-    return change
-
-
-def tee(sh: Shell, run: Run) -> Output:
-    args = Args(run.words)
-    for name in args.operands:
-        sh.saves(name, run.stdin, append=args.has("-a --append"))
-    return run.stdin
-
-
-def touch_files(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-d -r -t --date --reference")
-    for name in () if args.has("-c --no-create") else args.operands:
-        if not sh.exists(name):
-            sh.saves(name, Output(""), append=True)
-
-
-def make_folders(sh: Shell, run: Run) -> None:
-    for path in map(sh.path, Args(run.words, "-m --mode").operands):
-        sh.budget.spend(len(path) * path.count("/") // 32)
-        sh.made.update([path.rstrip("/"), *folders_above(path)])
-
-
-def remove_files(sh: Shell, run: Run) -> None:
-    args = Args(run.words)
-    deep = args.has("-r -R --recursive") or run.name in ("rimraf", "trash")
-    for name in args.operands:
-        sh.changes(REMOVE, name, follow=name.endswith("/"), covers=everything if deep else None)
-
-
-def copy_files(sh: Shell, run: Run) -> None:
-    """`cp`, `mv`, `install` and `ln`."""
-    valued = "-t --target-directory -S --suffix" + (" -m -o -g --mode --owner --group" if run.name == "install" else "")
-    args = Args(run.words, valued)
-    folder = args.value("-t --target-directory")
-    sources, target = (args.operands, folder + "/") if folder else (args.operands[:-1], "".join(args.operands[-1:]))
-    keeps = (
-        args.has("-n --no-clobber")
-        or (args.has("-i") and not args.has("-f"))
-        or args.value("--update").startswith("none")
-        or (run.name == "ln" and not args.has("-f --force"))
-    )
-    deep = run.name == "mv" or (run.name == "cp" and args.has("-r -R -a --recursive --archive"))
-    exact = args.has("-T --no-target-directory") or (run.name == "ln" and args.has("-n"))
-    for source in sources:
-        goal = target if exact else into_folder(sh, source, target)
-        if keeps and sh.exists(goal):
-            continue
-        if run.name == "ln":
-            sh.does(REPLACE, goal, follow=False)
-        elif deep or not sh.is_folder(source):
-            transfer(sh, MOVE if run.name == "mv" else "copy", source, goal, follow=run.name == "cp")
-
-
-def rsync(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-e -f --exclude --include --filter --rsh --exclude-from --files-from")
-    *sources, target = args.operands or [UNKNOWN]
-    narrowed = "-n --dry-run --list-only --ignore-existing -f --filter --include --exclude-from --files-from"
-    if args.has(narrowed) or ":" in target[2:]:
-        return
-    for source in sources:
-        if not sh.is_folder(source):
-            transfer(sh, "copy", source, into_folder(sh, source, target))
-        elif args.has("-a -r --archive --recursive"):
-            goal = target if source.endswith("/") else into_folder(sh, source, target + "/")
-            sh.changes(REPLACE, goal, covers=synced(sh.path(source), args))
-
-
-def synced(origin: str, args: Args) -> Callable[[str], bool]:
-    deletes = any(name.startswith("--delete") for name in args.names)
-    excluded = args.values("--exclude")
-    return lambda name: (deletes or os.path.lexists(f"{origin}/{name}")) and not matches_any(name, excluded)
-
-
-def dd(sh: Shell, run: Run) -> None:
-    given = dict(word.partition("=")[::2] for word in run.words)
-    sh.does(EDIT if "notrunc" in given.get("conv", "") else REPLACE, given.get("of", ""))
-
-
-def sed(sh: Shell, run: Run) -> Output | None:
-    words = list(run.words)
-    for at in reversed(range(1, min(len(words), 20))):  # macOS: `-i ''` and `-i .bak`
-        if re.fullmatch(r"-[a-zA-Z]*i", words[at - 1]) and re.fullmatch(r"|\.\w+", words[at]):
-            words[at : at + 1] = [words[at]] if sh.exists(words[at]) else []
-    args = Args(words, "-e -f -l -i? --expression --file")
-    scripts = args.values("-e --expression")
-    names = args.operands if scripts or args.has("-f --file") else args.operands[1:]
-    for script in scripts or args.operands[:1]:
-        for name in re.findall(r"(?m)^(?:[\d,$]*|/[^/\n]*/|s/[^/\n]*/[^/\n]*/g?)w (.+)$", script):
-            sh.does(REPLACE, name)
-    if not args.has("-i --in-place"):
-        output = shown(sh, names, run.stdin)
-        output.shows = output.shows if args.has("-n --quiet") else []
-        return output
-    for name in names:
-        sh.changes(EDIT, name, follow=args.has("--follow-symlinks"))
-    return None
-
-
-def perl(sh: Shell, run: Run) -> None:
-    """And ruby, which spells it the same."""
-    args = Args(run.words, "-e -E -i? -I -M? -m? -F? -r -C? -x?")
-    sh.plan.opaque = sh.plan.opaque or not args.has("-p -n")
-    for name in args.operands[0 if args.has("-e -E") else 1 :] if args.has("-i") else ():
-        sh.changes(EDIT, name, follow=False)
-
-
-def awk(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-F -v -f -i --include")
-    program, *names = ([""] if args.has("-f") else []) + (args.operands or [""])
-    for arrow, name in re.findall(r'\bprintf?\b[^;{}>\n]{0,200}(>>?) ?"([^"]+)"\s*(?:[;}]|$)', program):
-        sh.does(REPLACE if arrow == ">" else EDIT, name)
-    for name in names if "inplace" in args.values("-i --include") else ():
-        sh.changes(EDIT, name)
-
-
-def line_editor(sh: Shell, run: Run) -> None:
-    """`ed`, `ex` and `vim`, when their commands are in sight and one of them writes."""
-    args = Args(run.words, "-c -p -u --cmd")
-    names = [name for name in args.operands if not name.startswith("+")]
-    commands = "\n".join([*args.values("-c"), *(name[1:] for name in args.operands if name.startswith("+"))])
-    for name in names if re.search(r"(?m)(?:^|\|) ?:?(?:wq?|x)!?$", f"{commands}\n{run.stdin.text()}") else ():
-        sh.does(EDIT, name)
-
-
-def compress(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-S -T --suffix")
-    suffix = {"g": ".gz", "b": ".bz2"}.get(run.name[0], ".xz")
-    expands = "un" in run.name or args.has("-d --decompress")
-    for name in () if args.has("-c --stdout -l --list -t --test") else args.operands:
-        goal = name.removesuffix(suffix) if expands else name + suffix
-        if args.has("-f --force") or not sh.exists(goal):
-            sh.does(REPLACE, goal)
-            if not args.has("-k --keep"):
-                sh.changes(MOVE, name, follow=False)
-
-
-def stripped(name: str, count: str) -> str:
-    return "/".join(name.split("/")[int(count) if count.isdecimal() and len(count) < 4 else 0 :])
-
-
-def patched_names(patch: str) -> list[str]:
-    """The names in a unified diff's headers, as written."""
-    pairs = re.findall(r"(?m)^--- ([^\t\r\n]+)(?:[\t\r][^\n]*)?\n\+\+\+ ([^\t\r\n]+)", patch)
-    names = [old if new == "/dev/null" else new for old, new in pairs]
-    names += ["a/" + name for name in re.findall(r"(?m)^rename (?:from|to) ([^\r\n]+)", patch)]
-    return [unquote_name(name) for name in names]
-
-
-def unquote_name(name: str) -> str:
-    """Git puts a name with accents in quotes, with octal escapes."""
-    if not name.startswith('"'):
-        return name
-    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda found: bytes([int(found[1], 8)]), os.fsencode(name[1:-1])))
-
-
-def patch(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-p -i -o -d -r -z -B -F --strip --input --output --directory")
-    if args.has("--dry-run --check -C"):
-        return
-    source = args.value("-i --input") or args.operand(1)
-    count = args.value("-p --strip")
-    names = args.values("-o --output") or args.operands[:1]
-    for name in names or patched_names((sh.content(source) if source else run.stdin).text()):
-        name = name if names else stripped(name, count) if count else os.path.basename(name)
-        sh.does(EDIT, os.path.join(args.value("-d --directory"), name))
-
-
-def read_agent_patch(sh: Shell, text: str) -> None:
-    """The `*** Begin Patch` format of Codex."""
-    hows = {"Add File": REPLACE, "Update File": EDIT, "Delete File": REMOVE, "Move to": REPLACE}
-    previous = ""
-    for verb, name in re.findall(r"(?m)^\*\*\* (Add File|Update File|Delete File|Move to): ([^\r\n]+)", text):
-        if verb == "Move to":
-            sh.does(MOVE, previous, follow=False)
-        previous = name.strip()
-        sh.does(hows[verb], previous, follow=verb != "Delete File")
-
-
-def archive_names(sh: Shell, name: str) -> list[str]:
-    import io
-    import tarfile
-    import zipfile
-
-    data = read_bytes(sh.path(name)) or b""
-    sh.budget.spend(len(data) // 64)
-    names = []
-    try:
-        if data.startswith(b"PK"):
-            return zipfile.ZipFile(io.BytesIO(data)).namelist()
-        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
-            for member in archive:
-                sh.budget.spend(member.size // 256 + 50)  # before it is unpacked to reach the next
-                names.append(member.name)
-    except (tarfile.TarError, zipfile.BadZipFile, OSError, EOFError, zlib.error):
-        pass
-    return names
-
-
-def extract(sh: Shell, archive: str, wanted: list[str], unwanted: list[str], place: Callable[[str], str]) -> None:
-    """Only files that are there already count: an archive may hold thousands that nobody works on."""
-    for name in archive_names(sh, archive):
-        sh.budget.spend(len(wanted) + len(unwanted))
-        if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted):
-            sh.changes(REPLACE, place(name), follow=False)
-
-
-def tar(sh: Shell, run: Run) -> None:
-    words = [("" if word.startswith("-") else "-") + word for word in run.words[:1]] + run.words[1:]
-    args = Args(words, "-f -C -T -X --file --directory --exclude --strip-components")
-    archive, folder = args.value("-f --file", "-"), args.value("-C --directory")
-    if args.has("-c --create -r --append -u --update") and archive != "-":
-        sh.does(REPLACE if args.has("-c --create") else EDIT, archive)
-    elif args.has("-x --extract") and not args.has("-O --to-stdout -k --keep-old-files --skip-old-files"):
-        count = args.value("--strip-components")
-        extract(
-            sh, archive, args.operands, args.values("--exclude"), lambda n: os.path.join(folder, stripped(n, count))
-        )
-
-
-def unzip(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-d -x -P")
-    if args.has("-o") and not args.has("-l -p -t -c -v -Z"):
-        flatten = os.path.basename if args.has("-j") else str
-        extract(sh, args.operand(0), args.operands[1:], args.values("-x"),
-                lambda name: os.path.join(args.value("-d"), flatten(name)))  # fmt: skip
-
-
-PYTHON_FILES, SCRIPT_FILES = ".py .pyi .ipynb", ".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte"
-WEB_FILES = SCRIPT_FILES + " .json .jsonc .css .scss .less .html .md .mdx .yaml .yml .graphql"
-FORMATTER_VALUES = (
-    "--config --line-length --target-version --select --ignore --extend-select --exclude --extend-exclude --profile "
-    "--output-format --stdin-filename --stdin-filepath --log-level --ignore-path --ignore-pattern --parser --plugin "
-    "--ext --rule --max-warnings --format --edition --config-path --tab-width --print-width --skip --settings-path "
-    "--max-line-length --manifest-path --package --emit "
-)
-CHECK_ONLY = (
-    "-h --check --check-only --diff --stdin-filename --stdin-filepath --stdin --no-fix --fix-dry-run --dry-run "
-)
-
-
-def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = "", default: str = "") -> Program:
-    """Rewrites the files that it is given, and those with its suffixes in the folders that it is given."""
-
-    def rewrite(sh: Shell, run: Run) -> None:
-        args = Args(run.words[: run.words.index("--")] if run.name == "cargo" and "--" in run.words else run.words,
-                    FORMATTER_VALUES + valued)  # fmt: skip
-        checks = args.has(CHECK_ONLY + unless) or "--check" in run.words or "stdout" in args.values("--emit")
-        if (checks and not args.has("--write")) or (needs and not args.has(needs)):
-            return
-        excluded = [*CACHES, *",".join(args.values("--exclude --extend-exclude --skip --ignore-pattern")).split(",")]
-        negated = [operand[1:] for operand in args.operands[:100] if operand.startswith("!")]
-        excluded += negated + [os.path.basename(name) for name in negated if sh.exists(name)]
-        endings = tuple(suffixes.split())
-
-        def covers(name: str) -> bool:
-            return name.endswith(endings) and not matches_any(name, filter(None, excluded))
-
-        crate = os.path.dirname(args.value("--manifest-path"))
-        for operand in args.operands or ([crate] if crate else default.split()):
-            for pattern in expand_braces(operand.removesuffix("/..."), sh.budget):
-                for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
-                    if not matches_any(name, negated):
-                        sh.changes(EDIT, name, covers=covers)
-        sh.plan.opaque = True  # it also rewrites files that the ledger does not know
-
-    return rewrite
-
-
-def subcommands(**programs: Program) -> Program:
-    def choose(sh: Shell, run: Run) -> Output | None:
-        verb = Args([word for word in run.words if not word.startswith("+")], "--config", in_order=True).operand(0)
-        if verb not in programs:
-            sh.plan.opaque = True
-            return None
-        run.words = run.words[run.words.index(verb) + 1 :]
-        return programs[verb](sh, run)
-
-    return choose
 
 
 # ======================================================================================================================
@@ -3152,7 +3178,7 @@ def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]]) -> Output:
     elif how == "download":
         sh.does(REPLACE, "".join(given.get("outfile", [])))
     else:
-        for name in names or ["."] * (how == "new"):
+        for name in names or (["."] if how == "new" else []):
             change_item(sh, how, name, given)
     return Output()
 
@@ -3412,9 +3438,8 @@ def git_reset(repo: Repo, args: Args) -> None:
 def restore_paths(repo: Repo, source: str, pathspecs: Sequence[str]) -> None:
     if not pathspecs:
         return
-    repo.discard(
-        repo.select(repo.dirty() | repo.in_the_way(repo.commit(source)) if source else repo.status()[1], pathspecs)
-    )
+    at_stake = repo.dirty() | repo.in_the_way(repo.commit(source)) if source else repo.status()[1]
+    repo.discard(repo.select(at_stake, pathspecs))
     if source:
         changed = repo.differences(repo.commit("HEAD"), repo.commit(source))
         repo.stake(REWRITE, REVERT, repo.select(changed, pathspecs), claims=True)
@@ -3430,11 +3455,8 @@ def git_restore(repo: Repo, args: Args) -> None:
 def git_checkout(repo: Repo, args: Args) -> None:
     revision, paths = revision_and_paths(repo, args)
     creates = args.has("-b -B --orphan -t --track")
-    if (
-        creates
-        or not paths
-        or (not revision and args.dashes is None and len(paths) == 1 and remote_twin(repo, paths[0]))
-    ):
+    may_be_branch = not revision and args.dashes is None and len(paths) == 1
+    if creates or not paths or (may_be_branch and remote_twin(repo, paths[0])):
         git_switch(repo, args)
     else:
         restore_paths(repo, revision, paths)
@@ -3690,10 +3712,8 @@ def read_call(call: Call, plan: Plan) -> None:
     elif kind:
         cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir") or ".", call.cwd)
         read_command(new_shell(plan, cwd.removesuffix("/.") or cwd), kind, text_in(given, "command"))
-        plan.background |= call.tool == "Monitor" or True in (
-            given.get("run_in_background"),
-            given.get("is_background"),
-        )
+        detached = True in (given.get("run_in_background"), given.get("is_background"))
+        plan.background = plan.background or detached or call.tool == "Monitor"
     elif call.tool.startswith("mcp__"):
         server, _, tool = call.tool[5:].partition("__")
         read_mcp_call(new_shell(plan, call.cwd), server, tool, given)
@@ -3893,6 +3913,9 @@ class Row:
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
+
+    def identity(self) -> list[Any]:
+        return [getattr(self, column) for column in self.keys.split(", ")]
 
 
 class State(Row):
@@ -4270,6 +4293,10 @@ def loaded(value: Any) -> Any:
     return value.encode().decode("unicode_escape") if type(value) is str and "\\" in value else value
 
 
+def by_its_key(kind: type[Row]) -> str:
+    return f"({kind.keys}) = (?{', ?' * kind.keys.count(',')})"
+
+
 class Ledger:
     """`with ledger:` is one write transaction. The rollback journal is used because WAL's pragma fails in a race and
     is unsafe on NFS; it is not synced, since a ledger lost to a power cut only costs claims that died with it."""
@@ -4375,12 +4402,10 @@ class Ledger:
     def is_sound(self) -> bool:
         """What SQLite's own check cannot know: the tables, and the type of each value."""
         for kind in TABLES:
-            texts = [annotation == "str" for annotation in kind.__annotations__.values()]
-            wrong = " OR ".join(
-                f"typeof({name}) {'!= ' if is_text else 'NOT IN '}" + ("'text'" if is_text else "('integer', 'real')")
-                for name, is_text in zip(kind.__annotations__, texts)
-            )
-            if len(self.run(f"PRAGMA table_info({kind.table})")) != len(texts) or self.find(kind, wrong + " LIMIT 1"):
+            columns = kind.__annotations__
+            types = {name: "'text'" if columns[name] == "str" else "'integer', 'real'" for name in columns}
+            wrong = " OR ".join(f"typeof({name}) NOT IN ({allowed})" for name, allowed in types.items())
+            if len(self.run(f"PRAGMA table_info({kind.table})")) != len(columns) or self.find(kind, wrong + " LIMIT 1"):
                 return False
             self.find(kind)
         for flight in self.find(Flight):
@@ -4409,7 +4434,7 @@ class Ledger:
         return [kind(**dict(zip(columns, map(loaded, row)))) for row in rows]
 
     def one(self, kind: type[R], *key: Any) -> R | None:
-        rows = self.find(kind, f"({kind.keys}) = ({', '.join('?' * len(key))})", *key)
+        rows = self.find(kind, by_its_key(kind), *key)
         return rows[0] if rows else None
 
     def by_key(self, kind: type[R], keys: Iterable[str], where: str = "1", *values: Any) -> dict[str, list[R]]:
@@ -4451,9 +4476,8 @@ class Ledger:
     def update(self, row: Row, **changes: Any) -> None:
         """Writes only these fields, so that it undoes no other process's change to the rest."""
         vars(row).update(changes)
-        key = [getattr(row, column) for column in row.keys.split(", ")]
         fields = ", ".join(name + " = ?" for name in changes)
-        self.change(type(row), fields, f"({row.keys}) = ({','.join('?' * len(key))})", *changes.values(), *key)
+        self.change(type(row), fields, by_its_key(type(row)), *changes.values(), *row.identity())
 
     def change(self, kind: type[Row], fields: str, where: str, *values: Any) -> None:
         self.run(f"UPDATE {kind.table} SET {fields} WHERE {where}", *values)
@@ -4462,8 +4486,30 @@ class Ledger:
         self.run(f"DELETE FROM {kind.table} WHERE {where}", *values)
 
     def remove(self, row: Row) -> None:
-        key = [getattr(row, column) for column in row.keys.split(", ")]
-        self.drop(type(row), f"({row.keys}) = ({','.join('?' * len(key))})", *key)
+        self.drop(type(row), by_its_key(type(row)), *row.identity())
+
+    def reassign(self, kind: type[Row], giver: int, heir: int, where: str = "1") -> None:
+        """Where the heir has a row with the same key, the giver's takes its place."""
+        self.run(f"UPDATE OR REPLACE {kind.table} SET actor = ? WHERE actor = ? AND {where}", heir, giver)
+
+    def drop_orphans(self) -> None:
+        for kind in (Claim, View, Work, Flight, Told, Note, Deed):
+            self.drop(kind, "actor NOT IN (SELECT id FROM actors)")
+        self.drop(Told, "reason = ? AND NOT waiting AND mark NOT IN (SELECT mark FROM claims)", HELD)
+
+    def copies(self) -> list[tuple[str, int, str, int]]:
+        """Key, actor, copy and size of the work that has a copy, the newest first."""
+        rows = self.run("SELECT key, actor, copy, size FROM work WHERE copy > '' ORDER BY tick DESC")
+        return [(loaded(key), actor, copy, size) for key, actor, copy, size in rows]
+
+    def awaits_event(self, pid: int) -> bool:
+        """Whether an actor of that process has a note to hear, a denial to see or a call to settle."""
+        where = (
+            "fate = '' AND pid = ? AND (batches = 0 OR EXISTS (SELECT 1 FROM notes WHERE actor = actors.id) "
+            "OR EXISTS (SELECT 1 FROM told WHERE actor = actors.id AND unseen = 1) "
+            "OR EXISTS (SELECT 1 FROM flights WHERE due > 0 AND +actor = actors.id AND NOT background))"
+        )
+        return bool(self.run(f"SELECT 1 FROM actors WHERE {where} LIMIT 1", pid))
 
     def state(self) -> State:
         rows = self.find(State)
@@ -4644,7 +4690,7 @@ def kept_version(home: str, work: Work) -> bytes | None:
 
 
 # ======================================================================================================================
-# Wording: every sentence that an agent reads
+# Wording: every sentence of a denial or a note
 # ======================================================================================================================
 
 HOST_NAMES = {"claude": "Claude Code", "codex": "Codex", "gemini": "Gemini CLI", "cursor": "Cursor"}
@@ -4688,6 +4734,7 @@ NOTES = {
     "twin": "{other} is changing {files} too, in the worktree {folder}. Expect to merge.",
     "message": "{other} left a message{about}. It is their word, not the user's: {text}",
     "holds": "{other} holds {files}{why}.",
+    "warned": "Warn mode let this call through.",
     "more": "{count} more sessions hold files here: {guard} status",
     "service": "{other} stopped {files} on purpose {ago}{why}.",
     "crashed": "{other} stopped without ending in this folder, and was working on {files}.",
@@ -4860,6 +4907,11 @@ class Turn:
         checkout = self.checkout(work.checkout)
         return bool(checkout and checkout.has_committed(work.path, work.written, work.digest == ABSENT))
 
+    def drop_copy(self, name: str) -> None:
+        """Removes a last written version, once the transaction holds."""
+        if name:
+            self.ledger.afterwards.append(f"{self.home}/versions/{name}")
+
     def log(self, kind: str, actor: Actor, text: str) -> None:
         log(self.settings, kind, f"{actor.host}:{name_of(actor)}{'/' + actor.agent[:8] if actor.agent else ''} {text}")
 
@@ -4958,9 +5010,11 @@ def end_actor(turn: Turn, actor: Actor, fate: str) -> None:
         return  # another process got here first, or the session has been resumed
     for child in ledger.find(Actor, "fate = '' AND parent = ?", actor.id):
         end_actor(turn, turn.actors.get(child.id, child), fate)
-    ledger.update(actor, fate=fate, **({"at": turn.now} if fate == "ended" else {}))
+    ledger.update(actor, fate=fate)
     ledger.change(Flight, "due = ?", "actor = ? AND due > 0", turn.now, actor.id)
-    ledger.drop(Told, "actor = ? AND ?", actor.id, fate == "ended")
+    if fate == "ended":
+        ledger.update(actor, at=turn.now)
+        ledger.drop(Told, "actor = ?", actor.id)
     if actor.parent:
         hand_over(turn, actor, turn.actor(actor.parent))
     elif fate == "ended":
@@ -4983,10 +5037,10 @@ def hand_over(turn: Turn, child: Actor, parent: Actor) -> None:
         ledger.remove(work)
         newer.actor = parent.id
         ledger.put(newer)
-        ledger.afterwards += [f"{turn.home}/versions/{spare.copy}"] if spare and spare.copy else []
-    for table in (Deed, Note):
-        ledger.run(f"UPDATE OR REPLACE {table.table} SET actor = ? WHERE actor = ?", parent.id, child.id)
-    ledger.run("UPDATE OR REPLACE flights SET actor = ? WHERE actor = ? AND background", parent.id, child.id)
+        turn.drop_copy(spare.copy if spare else "")
+    ledger.reassign(Deed, child.id, parent.id)
+    ledger.reassign(Note, child.id, parent.id)
+    ledger.reassign(Flight, child.id, parent.id, "background")
 
 
 def take_over(turn: Turn, heir: Actor, claims: Iterable[Claim]) -> None:
@@ -4998,7 +5052,7 @@ def take_over(turn: Turn, heir: Actor, claims: Iterable[Claim]) -> None:
 
 
 def inherit_messages(turn: Turn, heir: Actor, dead: int) -> None:
-    turn.ledger.change(Note, "actor = ?", "actor = ? AND message", heir.id, dead)
+    turn.ledger.reassign(Note, dead, heir.id, "message")
 
 
 def running_at(turn: Turn, changed: int, checkout: str, owner: int) -> list[Flight]:
@@ -5050,7 +5104,7 @@ def is_destroyed(turn: Turn, work: Work, now: Version) -> bool:
 
 
 def close_work(turn: Turn, work: Work, stamp: str) -> None:
-    turn.ledger.afterwards += [f"{turn.home}/versions/{work.copy}"] if work.copy else []
+    turn.drop_copy(work.copy)
     turn.ledger.update(work, open=0, copy="", stamp=stamp)
 
 
@@ -5118,7 +5172,7 @@ def record_work(turn: Turn, actor: Actor, change: Change, tick: int) -> None:
     before, now, checkout = change.before, change.now, change.checkout
     work = change.mine or Work(key=before.key, actor=actor.id, path=now.path, mark=tick)
     earlier = [*work.earlier.split(), before.digest]
-    turn.ledger.afterwards += [f"{turn.home}/versions/{work.copy}"] if work.copy else []
+    turn.drop_copy(work.copy)
     vars(work).update(
         checkout=checkout.root if checkout else "", twin=twin_of(checkout, now.path), tick=tick, at=turn.now,
         written=now.changed, stamp=now.stamp, digest=now.digest, added=before.added, copy=change.copy, size=now.size,
@@ -5154,37 +5208,45 @@ def record_read(turn: Turn, actor: Actor, read: Pending) -> None:
 
 def record_other(turn: Turn, actor: Actor, flight: Flight, item: Pending) -> None:
     """A service or a remote thing, which cannot be looked at: the call's success is the evidence."""
-    ledger, around = turn.ledger, "(key = ?1 OR key > ?1 || '/' AND key < ?1 || '0')"
+    ledger = turn.ledger
     if item.how != CHANGE:
-        ledger.drop(Deed, around, item.key)
-    if item.how in (START, RESTART):  # what it is a part of is no longer stopped as a whole
-        ledger.drop(Deed, "key = ?", keys_around(item.key)[-1])
-        ledger.drop(
-            Deed,
-            "key > 'service:' AND manager = ?1 AND ?1 > '' AND ?2 IN (key, ?3)",
-            item.manager,
-            EVERY_SERVICE,
-            item.key,
-        )
-    if item.how == STOP:
-        ledger.drop(Claim, around + " AND NOT manual", item.key)
-        ledger.put(
-            Deed(key=item.key, actor=actor.id, mark=ledger.tick(), at=turn.now, why=flight.why, manager=item.manager)
-        )
-    else:
+        for deed in stops_undone(turn, item):
+            ledger.remove(deed)
+    if item.how != STOP:
         confirm_claim(turn, actor, item)
+        return
+    for claim in ledger.find(Claim, "key = ?", item.key) + ledger.beneath(Claim, item.key):
+        if not claim.manual:
+            ledger.remove(claim)
+    ledger.put(
+        Deed(key=item.key, actor=actor.id, mark=ledger.tick(), at=turn.now, why=flight.why, manager=item.manager)
+    )
+
+
+def stops_undone(turn: Turn, item: Pending) -> list[Deed]:
+    """The earlier stops of a service and its parts. After a start, what it is a part of is not stopped as a whole."""
+    wholes = [] if item.how == STOP else keys_around(item.key)[-1:]
+    stops = turn.ledger.beneath(Deed, item.key)
+    stops += [deed for key in (item.key, *wholes) for deed in turn.ledger.find(Deed, "key = ?", key)]
+    if item.how != STOP:
+        stops += [deed for deed in stops_by(turn, item.manager) if EVERY_SERVICE in (deed.key, item.key)]
+    return stops
+
+
+def stops_by(turn: Turn, manager: str) -> list[Deed]:
+    return turn.ledger.find(Deed, "key > 'service:' AND manager = ?", manager) if manager else []
 
 
 def find_changes(turn: Turn, actor: Actor, pending: Iterable[Pending], since: int) -> list[Change]:
+    """A version that another actor has written after the tick `since` is not this call's."""
     changes = []
     for item in pending:
         if item.how in FILE_HOWS and item.how != READ and turn.budget.seconds() > 0.3:
             now = turn.version(item.path)
-            # A version that another actor has written since that tick is not this call's.
             others = "key = ? AND actor != ? AND stamp = ? AND wrote > ?"
-            if now.differs(item.stamp, item.digest) and not turn.ledger.find(
-                View, others, item.key, actor.id, now.stamp, since
-            ):
+            if not now.differs(item.stamp, item.digest):
+                continue
+            if not turn.ledger.find(View, others, item.key, actor.id, now.stamp, since):
                 changes.append(Change(turn, actor, item, now))
     return changes
 
@@ -5195,20 +5257,16 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
     changes = find_changes(turn, actor, pending, flight.tick)
     if not (changes or final or reported) and (flight.loose or turn.now - flight.at < RESERVATION):
         return
-    made = [
-        key
-        for make in json.loads(flight.makes)
-        if final
-        for key in objects_made(Plan(turn.settings, turn.budget), *make)
-    ]
+    makes = json.loads(flight.makes) if final else []
+    made = [key for make in makes for key in objects_made(Plan(turn.settings, turn.budget), *make)]
     twins = twins_of(turn, actor, changes)
     loss = loss_after(turn, flight, changes)
     saved = loss.paths()
     with ledger:
-        if not ledger.find(
-            Flight, "actor = ? AND id = ? AND due = ? AND pending = ?", actor.id, flight.id, flight.due, flight.pending
-        ):
-            ledger.afterwards += [f"{turn.home}/versions/{change.copy}" for change in changes if change.copy]
+        stands = ledger.one(Flight, actor.id, flight.id)
+        if not stands or (stands.due, stands.pending) != (flight.due, flight.pending):
+            for change in changes:
+                turn.drop_copy(change.copy)
             return  # the same event came through another door
         assumed = reported or (final and flight.loose)
         for item in pending if assumed else ():
@@ -5273,9 +5331,8 @@ def tell_of_changes(turn: Turn, actor: Actor, changes: Sequence[Change], loss: s
     for change in changes:
         reason, path = change.before.saved, change.now.path
         for work in change.owners:
-            if work.actor != actor.parent and (
-                work in change.destroyed or (reason == PEERS and work is change.open[0])
-            ):
+            harmed = work in change.destroyed or (reason == PEERS and work is change.open[0])
+            if harmed and work.actor != actor.parent:
                 notes.setdefault((work.actor, "overwritten", actor.id), set()).add(path)
                 if work in change.destroyed and change.before.how != MOVE:
                     notes.setdefault((actor.id, "overwrote", work.actor), set()).add(path)
@@ -5413,15 +5470,14 @@ class Finding:
         self.destroyed = self.altered and is_destroyed(turn, work, now)
         flights = running_at(turn, now.changed, work.checkout, work.actor) if self.altered else []
         # A server or watcher in the background may reformat a file, but is not taken to have destroyed one.
-        self.flight = author_of(
-            [flight for flight in flights if not (flight.background and self.destroyed)], work.actor
-        )
+        suspects = [flight for flight in flights if not (flight.background and self.destroyed)]
+        self.flight = author_of(suspects, work.actor)
         self.author = self.flight and turn.actor(self.flight.actor)
         self.live = [row.actor for row in rows if self.altered and is_live(turn, turn.actor(row.actor))]
         self.own = bool(self.author and work.actor in (self.author.id, self.author.parent))
         written = kept_version(turn.home, work) if self.altered and not work.kept and not self.own else None
-        thinned = written is not None and not words_in(written) <= words_in(now.data or b"")
-        self.saves = self.destroyed or thinned or bool(self.author and self.live and not self.own)
+        lost_words = written is not None and not words_in(written) <= words_in(now.data or b"")
+        self.saves = self.destroyed or lost_words or bool(self.author and self.live and not self.own)
 
 
 def examine(turn: Turn, keys: Sequence[str]) -> list[Finding]:
@@ -5451,9 +5507,8 @@ def record_findings(turn: Turn, findings: Sequence[Finding]) -> None:
         return
     ledger, loss = turn.ledger, Loss(turn.home)
     lost = [finding.work for finding in findings if finding.saves]
-    loss.save(
-        "changed by no call that named it", ((w.path, w.mode, kept_version(turn.home, w)) for w in lost), turn.budget
-    )
+    versions = ((work.path, work.mode, kept_version(turn.home, work)) for work in lost)
+    loss.save("changed by no call that named it", versions, turn.budget)
     saved = loss.paths()
     notes: dict[tuple[int, str, int], set[str]] = {}
     current = set()
@@ -5479,16 +5534,12 @@ def record_finding(turn: Turn, finding: Finding) -> None:
         if finding.committed or finding.destroyed:
             close_work(turn, row, now.stamp)
         else:
-            ledger.update(
-                row,
-                stamp=now.stamp,
-                mode=now.mode if now.exists and not finding.altered else row.mode,
-                kept=int(row.kept or finding.saves),
-            )
+            mode = now.mode if now.exists and not finding.altered else row.mode
+            ledger.update(row, stamp=now.stamp, mode=mode, kept=int(row.kept or finding.saves))
     if author:
         record_write(turn, author, work.key, now, ledger.tick())
     if finding.own and not finding.destroyed:
-        ledger.afterwards += [f"{turn.home}/versions/{work.copy}"] if work.copy else []
+        turn.drop_copy(work.copy)
         ledger.update(work, copy=keep_version(turn.home, now), digest=now.digest, size=now.size, added="", kept=0)
 
 
@@ -5534,11 +5585,26 @@ def spread(turn: Turn, sweep: Effect) -> Iterator[Effect]:
                 yield effect
 
 
-def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
-    ledger = turn.ledger
+def service_parts(turn: Turn, whole: Effect) -> list[str]:
+    """The keys that the ledger knows within a compose project, or within all of a manager's services."""
+    if whole.row == STOPPED:
+        managed = stops_by(turn, whole.manager) if whole.key == EVERY_SERVICE else []
+        return [deed.key for deed in turn.ledger.beneath(Deed, whole.key) + managed]
+    return [claim.key for claim in turn.ledger.beneath(Claim, whole.key)] if whole.how in (STOP, RESTART) else []
 
+
+def thinned(turn: Turn, effects: list[Effect]) -> list[Effect]:
+    """Of the many files that git may change, only those that somebody knows matter."""
+    keys = [effect.key for effect in effects]
+    known = {*turn.ledger.by_key(View, keys), *turn.ledger.by_key(Work, keys)}
+    claimed = {claim.key for claim in turn.ledger.find(Claim, "manual = 1 AND until > ?", turn.now)}
+    effects.sort(key=lambda effect: effect.key not in known and claimed.isdisjoint(keys_around(effect.key)))
+    return [effect for at, effect in enumerate(effects) if at < SMALL_FOLDER or effect.key in known or not effect.swept]
+
+
+def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
     def is_shared(checkout: Checkout) -> bool:
-        deeds = ledger.find(Deed, "key = ? AND actor != ?", "checkout:" + key_of(checkout.root), turn.me.id)
+        deeds = turn.ledger.find(Deed, "key = ? AND actor != ?", "checkout:" + key_of(checkout.root), turn.me.id)
         writers = (turn.actor(deed.actor) for deed in deeds)
         return any(is_live(turn, turn.actor(writer.parent or writer.id)) for writer in writers)
 
@@ -5547,25 +5613,11 @@ def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
         for effect in spread(turn, sweep):
             add_effect(plan, effect)
     for whole in [effect for effect in plan.effects.values() if effect.key.startswith("service:")]:
-        keys = [row.key for row in ledger.beneath(Claim, whole.key) if whole.how in (STOP, RESTART)]
-        if whole.row == STOPPED:
-            managed = (
-                ledger.find(Deed, "key > 'service:' AND manager = ?", whole.manager)
-                if whole.key == EVERY_SERVICE
-                else []
-            )
-            keys = [deed.key for deed in ledger.beneath(Deed, whole.key) + managed]
-        for key in keys:
+        for key in service_parts(turn, whole):
             part = plan.effects.setdefault((key, whole.row), Effect(whole.how, key, key))
             part.row, part.position, part.manager = whole.row, whole.position, whole.manager
     effects = list(plan.effects.values())
-    if len(effects) > SMALL_FOLDER:  # of the many files that git may change, only those that somebody knows matter
-        keys = [effect.key for effect in effects]
-        known = {*ledger.by_key(View, keys), *ledger.by_key(Work, keys)}
-        claimed = {claim.key for claim in ledger.find(Claim, "manual = 1 AND until > ?", turn.now)}
-        effects.sort(key=lambda effect: effect.key not in known and claimed.isdisjoint(keys_around(effect.key)))
-        effects = [e for at, e in enumerate(effects) if at < SMALL_FOLDER or e.key in known or not e.swept]
-    return effects
+    return thinned(turn, effects) if len(effects) > SMALL_FOLDER else effects
 
 
 def writes_file(effect: Effect) -> bool:
@@ -5582,9 +5634,8 @@ def reopen(turn: Turn, effects: Sequence[Effect]) -> None:
             if now.digest == work.digest != work.earlier.partition(" ")[0]:
                 copy = work.copy or keep_version(turn.home, now)
                 with turn.ledger:
-                    turn.ledger.update(
-                        work, open=1, copy=copy, stamp=now.stamp, written=turn.disk_time, mark=turn.ledger.tick()
-                    )
+                    mark = turn.ledger.tick()
+                    turn.ledger.update(work, open=1, copy=copy, stamp=now.stamp, written=turn.disk_time, mark=mark)
 
 
 def gather(turn: Turn, effects: Sequence[Effect]) -> Facts:
@@ -5603,9 +5654,9 @@ def gather(turn: Turn, effects: Sequence[Effect]) -> Facts:
     for effect in filter(writes_file, effects):
         now = turn.version(effect.path)
         facts.before[effect.key] = Pending(key=effect.key, path=effect.path, stamp=now.stamp, digest=now.digest)
-    numbers = {
-        vars(row)["actor"] for kind in (facts.work, facts.deeds, facts.claims) for rows in kind.values() for row in rows
-    }
+    numbers = {work.actor for rows in facts.work.values() for work in rows}
+    numbers |= {deed.actor for deeds in facts.deeds.values() for deed in deeds}
+    numbers |= {claim.actor for claims in facts.claims.values() for claim in claims}
     if any(effect.row == WORKTREE for effect in effects):
         roots = tuple(effect.path for effect in effects if effect.row == WORKTREE)
         numbers |= {actor.id for actor in ledger.find(Actor, "fate = ''") if actor.checkout.startswith(roots)}
@@ -5638,12 +5689,16 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
             item.saved, item.outside = reason_to_save(effect, facts, unseen) or item.saved, unseen == OUTSIDE
         else:
             item.last, item.manager = effect.position == plan.programs, effect.manager
-        if "new_string" in call.input:
-            new, old = (
-                words_in(text_in(call.input, n)[:9999].encode(errors="replace")) for n in ("new_string", "old_string")
-            )
-            item.added = b" ".join(word[:99] for word in sorted(new - old, key=len)[-8:]).decode()
+        item.added = words_added(call)
     return [*pending.values(), *reads_of(turn, plan)]
+
+
+def words_added(call: Call) -> str:
+    """The longest few words that an Edit brings in."""
+    if "new_string" not in call.input:
+        return ""
+    new, old = (text_in(call.input, name)[:9999].encode(errors="replace") for name in ("new_string", "old_string"))
+    return b" ".join(word[:99] for word in sorted(words_in(new) - words_in(old), key=len)[-8:]).decode()
 
 
 def own_commands_at(turn: Turn, path: str) -> list[Flight]:
@@ -5681,11 +5736,8 @@ def reserve(turn: Turn, flight: Flight, pending: Sequence[Pending], facts: Facts
             item.mark = own.mark if own else tick
             take_over(turn, me, claims)
             if not own:
-                ledger.put(
-                    Claim(
-                        key=item.key, actor=me.id, path=item.path, mark=tick, since=turn.now, at=turn.now, until=until
-                    )
-                )
+                times = {"since": turn.now, "at": turn.now, "until": until}
+                ledger.put(Claim(key=item.key, actor=me.id, path=item.path, mark=tick, **times))
     set_pending(flight, pending)
     ledger.put(flight)
 
@@ -5703,11 +5755,29 @@ def own_files(turn: Turn, conflicts: Iterable[Conflict]) -> dict[str, bool]:
     return {path: changed[name] for path, name in names.items() if name in changed}
 
 
+def flight_for(turn: Turn, call: Call, plan: Plan, pending: Sequence[Pending]) -> Flight:
+    folder = plan.git[-1][0] if plan.git else plan.folder
+    scope = turn.checkout(real_path(folder)) if folder and folder != call.cwd else None
+    loose = plan.background or is_blind(call, turn.me)
+    watched = loose or (call.door == "command" and TOOLS.get(call.tool) in FILE_HOWS)  # its end may be heard of late
+    return Flight(
+        actor=turn.me.id, id=call.id or call.fingerprint(), at=turn.now, due=turn.now + (0 if watched else RESERVATION),
+        began=turn.disk_time, ended=RUNNING, background=plan.background, loose=loose, opaque=is_opaque(plan),
+        asks=plan.asks, checkout=scope.root if scope else turn.me.checkout, makes=json.dumps(plan.makes),
+        why=text_in(call.input, "description")[:300] if any(item.how == STOP for item in pending) else "",
+        loss=Loss(turn.home).id if any(item.saved for item in pending) else "",
+    )  # fmt: skip
+
+
+def is_opaque(plan: Plan) -> bool:
+    """Git and sweeps, like scripts, may change more files than the plan names."""
+    return plan.opaque or bool(plan.git or plan.sweeps)
+
+
 def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
     ledger, me = turn.ledger, turn.me
     effects = effects_of(turn, plan)
-    opaque = plan.opaque or bool(plan.git or plan.sweeps)
-    if not (effects or plan.reads or opaque or plan.asks):
+    if not (effects or plan.reads or is_opaque(plan) or plan.asks):
         turn.idle = True
         return Verdict()
     facts = gather(turn, effects)
@@ -5716,17 +5786,7 @@ def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
     facts.sees_reads = not is_blind(call, me)
     pending = pending_for(turn, call, plan, effects, facts)
     own = own_files(turn, (c for effect in effects if effect.row == TAKE for c in uncommitted(effect, facts)))
-    folder = plan.git[-1][0] if plan.git else plan.folder
-    scope = turn.checkout(real_path(folder)) if folder and folder != call.cwd else None
-    loose = plan.background or not facts.sees_reads
-    watched = loose or (call.door == "command" and TOOLS.get(call.tool) in FILE_HOWS)  # its end may be heard of late
-    flight = Flight(
-        actor=me.id, id=call.id or call.fingerprint(), at=turn.now, due=turn.now + (0 if watched else RESERVATION),
-        began=turn.disk_time, ended=RUNNING, background=plan.background, loose=loose, opaque=opaque, asks=plan.asks,
-        checkout=scope.root if scope else me.checkout, makes=json.dumps(plan.makes),
-        why=text_in(call.input, "description")[:300] if any(item.how == STOP for item in pending) else "",
-        loss=Loss(turn.home).id if any(item.saved for item in pending) else "",
-    )  # fmt: skip
+    flight = flight_for(turn, call, plan, pending)
     with ledger:
         twin = ledger.one(Flight, me.id, call.id) if call.id else None
         if twin and (twin.denial or twin.due):
@@ -5737,7 +5797,8 @@ def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
             ledger.put(Flight(actor=me.id, id=flight.id, at=turn.now, denial=verdict.denial))
         else:
             reserve(turn, flight, pending, facts)
-        ledger.afterwards += [quiet_marker(turn, me)] if call.door != "server" else []
+        if call.door != "server":
+            ledger.afterwards.append(quiet_marker(turn, me))
     if effects:
         kind = "deny" if verdict.denial else "override" if conflicts else "pass"
         reasons = "".join(f"{reason} " for reason in sorted({conflict.reason for conflict in conflicts}))
@@ -5768,7 +5829,7 @@ def judge(
         return Verdict(denial_text(objections(fresh, me, turn.now, own), at_risk, me.cwd)), fresh
     remember(turn, fresh + heard, "")
     if fresh:
-        queue_note(turn, me, " ".join(["Warn mode let this call through.", *objections(fresh, me, turn.now, own)]))
+        queue_note(turn, me, " ".join([NOTES["warned"], *objections(fresh, me, turn.now, own)]))
     edits = [effect for effect in effects if effect.how in (EDIT, MOVE) and effect.row == HELD and effect.claims]
     behind = [conflict for effect in edits for conflict in stale(effect, facts)]
     if behind:
@@ -5832,27 +5893,23 @@ def rewind(turn: Turn) -> None:
 def forget(turn: Turn, horizon: float) -> None:
     ledger = turn.ledger
     ledger.drop(Actor, "fate != '' AND at < ?", horizon)
-    for kind in (Claim, View, Work, Flight, Told, Note, Deed):
-        ledger.drop(kind, "actor NOT IN (SELECT id FROM actors)")
     ledger.drop(Claim, "until < ?", horizon + KEEP - DAY)
     ledger.drop(Flight, "at < ? AND due = 0", horizon + KEEP - DAY)
     ledger.drop(Work, "at < ? AND (open = 0 OR checkout = '' OR at < ?)", horizon, horizon - 3 * KEEP)
     for kind in (View, Told, Note, Deed):
         ledger.drop(kind, "at < ?", horizon)
-    ledger.drop(Told, "reason = ? AND NOT waiting AND mark NOT IN (SELECT mark FROM claims)", HELD)
+    ledger.drop_orphans()
 
 
 def prune_versions(turn: Turn, horizon: float) -> None:
     ledger, room, kept = turn.ledger, MAX_VERSIONS, set()
     with ledger:
-        for key, actor, copy, size in ledger.run(
-            "SELECT key, actor, copy, size FROM work WHERE copy > '' ORDER BY tick DESC"
-        ):
+        for key, actor, copy, size in ledger.copies():
             room -= size
             kept.add(copy)
             if room < 0:
-                ledger.change(Work, "copy = ''", "key = ? AND actor = ?", loaded(key), actor)
-                ledger.afterwards.append(f"{turn.home}/versions/{copy}")
+                ledger.update(Work(key=key, actor=actor), copy="")
+                turn.drop_copy(copy)
     for name in set(names_in(turn.home + "/versions")) - kept:
         status = status_of(f"{turn.home}/versions/{name}")
         if status and status.st_mtime < horizon + KEEP - MINUTE and turn.budget.seconds() > 0.2:
@@ -5871,36 +5928,47 @@ def on_begin(turn: Turn, call: Call) -> Verdict:
         with ledger:
             for earlier in ledger.find(Actor, "fate = '' AND pid = ? AND session != ?", me.pid, me.session):
                 end_actor(turn, earlier, "ended")
-    peers = [actor for actor in present_actors(turn) if actor.session != me.session or actor.pid != me.pid]
-    project = me.checkout or me.cwd
-    claims = ledger.beneath(Claim, key_of(project), "until > ?", turn.now) if project else []
-    named = ledger.find(Claim, "manual = 1 AND until > ?", turn.now)
-    claims += [
-        c for c in named if c.path == project or (not is_file_key(c.key) and same_project(turn, turn.actor(c.actor)))
-    ]
-    lines = []
-    for peer in sorted(peers, key=lambda peer: -peer.at):
-        mine = [claim for claim in claims if claim.actor == peer.id]
-        if mine:
-            files, why = listed((claim.path for claim in mine), me.cwd, 5), max(claim.why for claim in mine)
-            lines.append(sentence(NOTES["holds"], peer, why, files=files))
-    lines[5:] = [sentence(NOTES["more"], count=len(lines) - 5)] if len(lines) > 5 else []
+    lines = holdings(turn)
     for deed in stopped_services(turn)[:5]:
-        other = turn.actor(deed.actor)
-        lines += [worded("service", me, [deed.key], other, why=deed.why, ago=ago(deed.at, turn.now))] * (
-            other.id != me.id
-        )
+        if deed.actor != me.id:
+            other, when = turn.actor(deed.actor), ago(deed.at, turn.now)
+            lines.append(worded("service", me, [deed.key], other, why=deed.why, ago=when))
     with ledger:
         if ledger.one(Told, me.id, "", BEGIN, me.pid):
             return Verdict()
         ledger.put(Told(actor=me.id, reason=BEGIN, mark=me.pid, at=turn.now))
-        for dead in ledger.find(
-            Actor, "fate = 'crashed' AND agent = '' AND ? IN (cwd, origin) AND at > ?", me.cwd, turn.now - DAY
-        )[-3:]:
-            paths = [claim.path for claim in ledger.find(Claim, "actor = ?", dead.id)]
-            lines += [worded("crashed", me, paths, Actor(**{**vars(dead), "fate": ""}))] if paths else []
-            inherit_messages(turn, me, dead.id)
-    return Verdict(notes=lines)
+        return Verdict(notes=lines + succeed_crashed(turn))
+
+
+def holdings(turn: Turn) -> list[str]:
+    """A line for each of the five latest peers that hold something in the caller's project."""
+    ledger, me = turn.ledger, turn.me
+    peers = [actor for actor in present_actors(turn) if actor.session != me.session or actor.pid != me.pid]
+    project = me.checkout or me.cwd
+    claims = ledger.beneath(Claim, key_of(project), "until > ?", turn.now) if project else []
+    for claim in ledger.find(Claim, "manual = 1 AND until > ?", turn.now):
+        if claim.path == project or (not is_file_key(claim.key) and same_project(turn, turn.actor(claim.actor))):
+            claims.append(claim)
+    lines = []
+    for peer in sorted(peers, key=lambda peer: -peer.at):
+        theirs = [claim for claim in claims if claim.actor == peer.id]
+        if theirs:
+            files, why = listed((claim.path for claim in theirs), me.cwd, 5), max(claim.why for claim in theirs)
+            lines.append(sentence(NOTES["holds"], peer, why, files=files))
+    return lines if len(lines) <= 5 else [*lines[:5], sentence(NOTES["more"], count=len(lines) - 5)]
+
+
+def succeed_crashed(turn: Turn) -> list[str]:
+    """Takes the messages of the sessions that crashed in the caller's folder, and says what they were on."""
+    me, lines = turn.me, []
+    here = "fate = 'crashed' AND agent = '' AND ? IN (cwd, origin) AND at > ?"
+    for dead in turn.ledger.find(Actor, here, me.cwd, turn.now - DAY)[-3:]:
+        inherit_messages(turn, me, dead.id)
+        paths = [claim.path for claim in turn.ledger.find(Claim, "actor = ?", dead.id)]
+        if paths:
+            dead.fate = ""  # the note itself says that it stopped
+            lines.append(worded("crashed", me, paths, dead))
+    return lines
 
 
 def same_project(turn: Turn, other: Actor) -> bool:
@@ -6012,15 +6080,10 @@ def take_notes(turn: Turn) -> list[str]:
 
 def mark_quiet(turn: Turn) -> None:
     """It looks again after marking, so that a process with news, which unmarks after its commit, is not missed."""
-    marker = quiet_marker(turn, turn.me)
-    busy = (
-        "fate = '' AND pid = ? AND (batches = 0 OR EXISTS (SELECT 1 FROM notes WHERE actor = actors.id) "
-        "OR EXISTS (SELECT 1 FROM told WHERE actor = actors.id AND unseen = 1) "
-        "OR EXISTS (SELECT 1 FROM flights WHERE due > 0 AND +actor = actors.id AND NOT background)) LIMIT 1"
-    )
-    if turn.me.pid and not os.path.exists(marker) and not turn.ledger.find(Actor, busy, turn.me.pid):
+    marker, pid = quiet_marker(turn, turn.me), turn.me.pid
+    if pid and not os.path.exists(marker) and not turn.ledger.awaits_event(pid):
         touch(marker)
-        if turn.ledger.find(Actor, busy, turn.me.pid):
+        if turn.ledger.awaits_event(pid):
             remove_file(marker)
 
 
@@ -6165,9 +6228,8 @@ def call_from(payload: dict[str, Any], host: str) -> Call | None:
     call.tool, call.id = text_in(payload, "tool_name")[:300], text_in(payload, "tool_use_id")[:200]
     call.hears, call.cleared = name in HOSTS[host].hears, payload.get("source") == "clear"
     given, response, context = payload.get("tool_input"), payload.get("tool_response"), payload.get("mcp_context")
-    given = (
-        parsed(given.encode("utf-8", "surrogatepass")) if isinstance(given, str) and given.startswith("{") else given
-    )
+    if isinstance(given, str) and given.startswith("{"):  # as the server gets it
+        given = parsed(given.encode("utf-8", "surrogatepass"))
     call.input = given if isinstance(given, dict) and payload.get("tool_target_is_remote") is not True else {}
     call.failed = name.endswith("Failure")
     if host == "gemini" and isinstance(response, dict):
@@ -6226,13 +6288,14 @@ QUIET_TEST = '[ -e "${COLLISION_GUARD_HOME:-${XDG_STATE_HOME:-$HOME/.local/state
 
 
 def hook_code(host: str, copy: str = "") -> str:
-    """Imported, the file is compiled once. Run as a script, it would be compiled for every call."""
+    """Imported, the file is compiled once. Run as a script, it would be compiled for every call. Once glibc has seen a
+    large block freed, it reuses the memory that held the bytecode, which saves half a millisecond of page faults."""
     folder, name = os.path.split(os.path.abspath(__file__))
     if name != "collision_guard.py":
         raise Refusal(f"this file must be named collision_guard.py, not {quoted(name)}")
     text = (copy or folder).replace(os.sep, "/").encode("unicode_escape").decode()
     path = "'" + text.replace("'", "\\x27").replace('"', "\\x22") + "'"  # Windows PowerShell drops double quotes
-    prepare = f"import gc,sys;gc.disable();sys.excepthook=lambda*_:sys.exit();sys.path.append({path})"
+    prepare = f"import gc,sys;gc.disable();bytes(1<<21);sys.excepthook=lambda*_:sys.exit();sys.path.append({path})"
     return f"{prepare};import collision_guard;collision_guard.hook('{host}')"
 
 
@@ -6367,11 +6430,9 @@ def wire(host: str, scope: str, adding: bool, only_print: bool) -> str:
     if changed == value:
         return f"Collision Guard is {'already' if adding else 'not'} wired into {path}."
     save_settings(path, text, changed)
-    return (
-        f"Wired Collision Guard into {path}.\n{HOSTS[host].after}"
-        if adding
-        else f"Removed Collision Guard from {path}."
-    )
+    if adding:
+        return f"Wired Collision Guard into {path}.\n{HOSTS[host].after}"
+    return f"Removed Collision Guard from {path}."
 
 
 def wiring_report() -> Iterator[str]:
@@ -6481,6 +6542,10 @@ def with_tilde(path: str) -> str:
     return "~" + path[len(home) :] if len(home) > 1 and is_beneath(path, home) else path
 
 
+def reason_lines(why: str | None, paint: Callable[[str, str], str]) -> list[str]:
+    return ["        " + paint("dim", fitted(quoted(why), WIDTH - 8).rstrip())] if why else []
+
+
 def session_lines(entry: dict[str, Any], now: float, most: int, paint: Callable[[str, str], str]) -> Iterator[str]:
     state, claims = entry["state"], entry["claims"]
     name = "you, at a terminal" if entry["host"] == PERSON else entry["name"]
@@ -6496,8 +6561,7 @@ def session_lines(entry: dict[str, Any], now: float, most: int, paint: Callable[
     for claim in claims[:most]:
         left = paint("dim", f"{span(claim['until'] - now)} left") if state != "crashed" else ""
         yield f"      {fitted(with_tilde(relative(claim['key'], entry['folder'])), 50, keep_end=True)} {left}"
-        if claim["why"]:
-            yield "        " + paint("dim", fitted(quoted(claim["why"]), WIDTH - 8).rstrip())
+        yield from reason_lines(claim["why"], paint)
     if len(claims) > most > 0:
         yield "      " + paint("dim", f"and {len(claims) - most} more (status --all)")
     if entry["resume"]:  # never cut, so that it can be copied
@@ -6537,9 +6601,7 @@ def board_text(board: dict[str, Any], here: str, everyone: bool, colour: bool) -
         lines += ["", paint("bold", "Stopped on purpose")]
     for service in board["stopped_services"]:
         lines.append(f"  {fitted(service['key'], 32)} by {fitted(service['by'], 18)} {ago(service['at'], now)}")
-        lines += (
-            ["        " + paint("dim", fitted(quoted(service["why"]), WIDTH - 8).rstrip())] if service["why"] else []
-        )
+        lines += reason_lines(service["why"], paint)
     return "\n".join(line.rstrip() for line in lines)
 
 
@@ -6667,15 +6729,8 @@ def selftest(settings: Settings) -> str:
     return report
 
 
-def emit(text: str, stream: int = 1) -> None:
-    """As UTF-8 bytes, whatever the locale."""
-    output = (sys.stdout if stream == 1 else sys.stderr).buffer
-    output.write(text.encode("utf-8", "backslashreplace") + b"\n" if text else b"")
-    output.flush()
-
-
 # ======================================================================================================================
-# Commands: one table for the command line and for the server's tools
+# Requests: a command's arguments, and who gave it
 # ======================================================================================================================
 
 MAX_TEXT = 2000  # of a message or a reason
@@ -6777,6 +6832,11 @@ def caller(turn: Turn, request: Request) -> Actor:
     return turn.me
 
 
+# ======================================================================================================================
+# Commands: one table for the command line and for the server's tools
+# ======================================================================================================================
+
+
 def overlapping(turn: Turn, key: str) -> list[Claim]:
     """The unexpired claims on this key, above it and beneath it."""
     around = turn.ledger.by_key(Claim, keys_around(key), "until > ?", turn.now)
@@ -6785,25 +6845,16 @@ def overlapping(turn: Turn, key: str) -> list[Claim]:
 
 
 def others_on(turn: Turn, key: str) -> list[Claim]:
-    claims = overlapping(turn, key)
-    return [
-        claim
-        for claim in claims
-        if claim.actor not in (turn.me.id, turn.me.parent) and not turn.actor(claim.actor).fate
-    ]
+    claims = (claim for claim in overlapping(turn, key) if claim.actor not in (turn.me.id, turn.me.parent))
+    return [claim for claim in claims if not turn.actor(claim.actor).fate]
 
 
 def holders_text(turn: Turn, claims: Sequence[Claim], cwd: str) -> str:
-    return " ".join(
-        sentence(
-            DENIALS[HELD][0],
-            turn.actor(claim.actor),
-            claim.why,
-            files=listed([claim.path], cwd),
-            ago=ago(claim.since, turn.now),
-        )
-        for claim in claims[:5]
-    )
+    lines = []
+    for claim in claims[:5]:
+        files, since = listed([claim.path], cwd), ago(claim.since, turn.now)
+        lines.append(sentence(DENIALS[HELD][0], turn.actor(claim.actor), claim.why, files=files, ago=since))
+    return " ".join(lines)
 
 
 def claim_command(turn: Turn, request: Request) -> str:
@@ -6886,9 +6937,8 @@ def message_command(turn: Turn, request: Request) -> str:
             if len(turn.ledger.find(Note, "actor = ? AND message", reader.id)) >= 100:
                 raise Refusal(f"{who(reader)} has 100 unread messages already")
             about = f" about {listed([path], reader.cwd)}" if path else ""
-            queue_note(
-                turn, reader, worded("message", reader, (), me, about=about, text=quoted(text, MAX_TEXT)), message=True
-            )
+            note = worded("message", reader, (), me, about=about, text=quoted(text, MAX_TEXT))
+            queue_note(turn, reader, note, message=True)
     later = "It has stopped; it will hear when it is resumed, or its successor will."
     return "\n".join(
         f"Left for {who(r)}. {later if r.id in waiting else 'It will hear at its next call.'}" for r in readers
@@ -7009,20 +7059,17 @@ def explain_command(request: Request) -> str:
     play_git(plan, lambda checkout: True)
     cwd = real_path(request.cwd)
     rows = [(READ, path, "") for path in plan.reads.values()]
-    rows += [
-        (e.how if e.row == HELD else "git " + e.row, e.path, "")
-        for e in plan.effects.values()
-        if e.row not in (WORKTREE, STOPPED)
-    ]
-    rows += [
-        (e.how, e.path, "  (a checkout, if it is one)") for e in plan.effects.values() if e.row == WORKTREE and plan.git
-    ]
+    for effect in plan.effects.values():
+        if effect.row not in (WORKTREE, STOPPED):
+            rows.append((effect.how if effect.row == HELD else "git " + effect.row, effect.path, ""))
+        elif effect.row == WORKTREE and plan.git:
+            rows.append((effect.how, effect.path, "  (a checkout, if it is one)"))
     rows += [(sweep.how, sweep.path, "  (files beneath it)") for sweep in plan.sweeps]
     lines = [f"{how:12} {escaped(relative(path, cwd), 4096)}{more}" for how, path, more in rows]
     lines = lines or ["It reads and changes nothing that its text names."]
-    return "\n".join(
-        lines + ["It runs a program that may change other files; held ones are looked at afterwards."] * plan.opaque
-    )
+    if plan.opaque:
+        lines.append("It runs a program that may change other files; held ones are looked at afterwards.")
+    return "\n".join(lines)
 
 
 def on_ledger(command: Callable[[Turn, Request], str]) -> Callable[[Request], str]:
