@@ -14,7 +14,7 @@ import types
 import unicodedata
 
 import pytest
-from world import PAY, Reply
+from world import PAY, PWSH, Reply
 
 import collision_guard as guard
 
@@ -260,10 +260,10 @@ def test_the_windows_hook_for_claude_code_runs_and_fails_open(w, monkeypatch):
     assert write_to_a_held_file(w, [handler["command"], *handler["args"]]) == ""
 
 
-@pytest.mark.skipif(not shutil.which("pwsh"), reason="PowerShell (pwsh) is not on the PATH")
+@pytest.mark.skipif(not PWSH, reason="pwsh is not on PATH, and PWSH does not name it")
 def test_the_windows_hook_for_other_hosts_runs_in_powershell_and_fails_open(w, monkeypatch):
     def reply(command):
-        shell = [shutil.which("pwsh"), "-NoProfile", "-NonInteractive", "-Command", command]
+        shell = [PWSH, "-NoProfile", "-NonInteractive", "-Command", command]
         quiet = {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off"}
         return write_to_a_held_file(w, shell, "BeforeTool", "write_file", "docs/café.md", **quiet)
 

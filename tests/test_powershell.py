@@ -9,9 +9,8 @@ import subprocess
 import pytest
 from powershell_rows import NOT_RUN, READS, ROWS
 from reading import Project, expected, label
-from world import CART, PAY
+from world import CART, PAY, PWSH
 
-PWSH = os.environ.get("PWSH") or shutil.which("pwsh")
 # One process runs every row, since starting it takes far longer than a row does. It answers each line with a line.
 RUNNER = """
 while ($line = [Console]::In.ReadLine()) {

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parent.parent
 FILES = ["src/pay.py", "src/cart.py", "src/tax.py", "docs/release notes.md", "docs/café.md", "README.md"]
 PAY, CART, TAX = FILES[:3]
+PWSH = os.environ.get("PWSH") or shutil.which("pwsh")
 LINES = "".join(f"line {number:02}\n" for number in range(40))
 
 # The guard's own entry point, under a clock that a test can move.
