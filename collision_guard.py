@@ -6,12 +6,12 @@
 Each section has one job and uses only those above it. The one exception is `$(...)`, for which Shell words calls
 Shell flow.
 
-Ground     Types, Keys, Files, Streams, Checkouts
+Ground     Types, Hosts, Keys, Files, Streams, Checkouts
 Reading    Shell syntax, Arguments, Shell words, Shell flow, Shell builtins, File programs, Patches and archives,
            Formatters, Inline code, List programs, Services, Program table, PowerShell, Git, Tool meaning
 Deciding   Liveness, Records, Rules, Ledger, Log, Rescue, Wording
 Acting     Actors, Settling, Watching, Checking, Upkeep, Events
-Doors      Hosts, Wiring, Board, Self-test, Requests, Commands, Server, Entry
+Doors      Payloads, Wiring, Board, Self-test, Requests, Commands, Server, Entry
 
 A command hook pays for every import on every tool call, so a module that only some calls need is imported where it
 is used, and no regular expression is compiled before it is needed.
@@ -62,6 +62,7 @@ MAX_STEPS = 2_000_000  # of reading one call: tokens, folder entries, text made 
 MAX_FILES = 5000  # that one call names
 MAX_COPY = 10 * MB
 SMALL_FOLDER = 200  # files
+MAX_UNKNOWN = 200  # files that one git command is followed in, beside those that the ledger knows
 
 UNKNOWN = "\0"  # stands for text that only running the command would tell; no real argument can hold it
 
@@ -75,6 +76,9 @@ DISCARD, TAKE, HEAD, REWRITE, STASH, COMMIT, WORKTREE = (
     "discard", "take", "head", "rewrite", "stash", "commit", "worktree",
 )  # fmt: skip
 
+# Whether a call may write a file after its host has reported its end.
+NEVER, ONCE, OFTEN = 0, 1, 2
+
 # Events, whatever a host calls them.
 BEGIN, PROMPT, BEFORE, AFTER, BATCH, AGENT_END, END = "begin", "prompt", "before", "after", "batch", "agent-end", "end"
 
@@ -85,6 +89,16 @@ class Unchecked(Exception):
 
 class Refusal(Exception):
     """A command cannot do what was asked. The text names the cause."""
+
+
+def check_length(command: str) -> None:
+    if len(command) > MAX_COMMAND:
+        raise Unchecked(f"a command longer than {MAX_COMMAND // MB} MB")
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise Unchecked(f"nested deeper than {MAX_NESTING}")
 
 
 class Budget:
@@ -165,6 +179,7 @@ class Effect:
     row = HELD  # the rule that judges it
     claims = True
     covers: Callable[[str], bool] | None = None  # for a sweep: which paths, relative to its folder, it reaches
+    later = NEVER
     swept = False  # the call did not name this file
     position = 0  # which of the command's programs does it; only the last one decides the exit status
     others: Sequence[str] = ()  # more keys that bear on it, such as the whole stash list
@@ -185,10 +200,11 @@ class Plan:
         self.git: list[tuple[str, list[str], str]] = []  # folder, arguments, standard input
         self.opaque = False  # it runs something that may write files which its text does not name
         self.background = False
+        self.later = NEVER  # for the part of the command that is being read
         self.programs = 0
         self.folder = ""  # where its first opaque program runs
-        self.makes: list[list[str]] = []  # COMMIT or STASH, the checkout, and the objects of that kind beforehand
-        self.asks = ""  # it runs one of the guard's own commands: a checksum of the arguments
+        self.makes: list[tuple[str, str]] = []  # COMMIT or STASH, and the checkout, for each command that may make one
+        self.asks = ""  # it runs one of the guard's own commands: the tool's name, or a checksum of the arguments
 
 
 class Verdict:
@@ -222,6 +238,94 @@ def checked_id(text: str) -> str:
     if not text.strip() or len(text) > 128 or not text.isprintable() or invisible:
         raise Refusal(f"an id must be 1 to 128 visible characters, not {text[:140]!a}")
     return text
+
+
+# ======================================================================================================================
+# Hosts: all that differs from one coding agent to the next, except the shape of its payloads and replies
+# ======================================================================================================================
+
+PERSON = "person"  # in place of a host, for someone at a terminal
+CLAUDE_EVENTS = {
+    "SessionStart": BEGIN, "UserPromptSubmit": PROMPT, "PreToolUse": BEFORE, "PostToolUse": AFTER,
+    "PostToolUseFailure": AFTER, "PostToolBatch": BATCH, "SubagentStop": AGENT_END, "SessionEnd": END,
+}  # fmt: skip
+
+
+class Host:
+    title = ""
+    hears = ""  # the events whose added context reaches the model
+    tools = ""  # a pattern for the tools that may write
+    reader = ""  # its tool for reading a file
+    processes = ""  # what its process may be named, where it does not give its pid
+    session = ""  # the variable that names the session in its shell commands
+    resume = ""  # the command that takes up a stopped session
+    settings = ""  # the file that `install` changes
+    folder = ""  # the variable that moves that file's folder
+    home = ""  # the variable that takes the place of the home folder
+    after = ""  # what the person must do after `install`
+
+    def __init__(self, events: dict[str, str], **columns: str) -> None:
+        self.events = events
+        vars(self).update(columns)
+
+
+HOSTS = {
+    "claude": Host(
+        CLAUDE_EVENTS,
+        title="Claude Code",
+        hears="SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure PostToolBatch",
+        tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|mcp__.*",
+        reader="Read",
+        session="CLAUDE_CODE_SESSION_ID",
+        resume="claude --resume",
+        settings=".claude/settings.json",
+        folder="CLAUDE_CONFIG_DIR",
+        after="Restart running sessions to be sure that they load it.",
+    ),
+    "codex": Host(
+        {"SessionStart": BEGIN, "UserPromptSubmit": PROMPT, "PreToolUse": BEFORE, "PostToolUse": AFTER,
+         "Stop": PROMPT, "SubagentStop": AGENT_END, "SessionEnd": END},
+        title="Codex",
+        hears="SessionStart UserPromptSubmit PreToolUse PostToolUse",
+        tools="apply_patch|Bash|mcp__.*",
+        processes="codex",
+        session="CODEX_SESSION_ID",
+        resume="codex resume",
+        settings=".codex/hooks.json",
+        folder="CODEX_HOME",
+        after="Codex runs a hook only once you approve it: start Codex, type /hooks, and approve these.",
+    ),
+    "gemini": Host(
+        {"SessionStart": BEGIN, "BeforeAgent": PROMPT, "BeforeTool": BEFORE, "AfterTool": AFTER, "SessionEnd": END},
+        title="Gemini CLI",
+        hears="SessionStart BeforeAgent AfterTool",
+        tools="write_file|replace|run_shell_command|mcp_.*",
+        reader="read_file",
+        processes="node gemini MainThread",
+        resume="gemini --resume",
+        settings=".gemini/settings.json",
+        home="GEMINI_CLI_HOME",
+        after="Restart Gemini CLI. It loads a project's hooks only in a folder that you have trusted.",
+    ),
+    "cursor": Host(
+        {**CLAUDE_EVENTS, **{name[0].lower() + name[1:]: event for name, event in CLAUDE_EVENTS.items()},
+         "beforeSubmitPrompt": PROMPT},
+        title="Cursor",
+        hears="sessionStart SessionStart postToolUse PostToolUse",
+    ),
+    "other": Host({}),  # one that loaded Claude Code's hooks unasked, and whose contract is not known
+}  # fmt: skip
+
+
+def host_row(name: str) -> Host:
+    """The ledger may name a person, or a host that only a later release knows."""
+    return HOSTS.get(name, HOSTS["other"])
+
+
+def settings_folder(name: str) -> str:
+    host = HOSTS[name]
+    usual = os.path.join(os.environ.get(host.home) or "~", os.path.dirname(host.settings))
+    return os.path.expanduser(os.environ.get(host.folder) or usual)
 
 
 # ======================================================================================================================
@@ -339,6 +443,7 @@ def is_guarded(real: str, settings: Settings) -> bool:
 def add_effect(plan: Plan, effect: Effect) -> None:
     """Of two effects on one file the more destructive stands, and of two on one service the later."""
     earlier = plan.effects.get((effect.key, effect.row))
+    effect.later = OFTEN if earlier and (plan.later or earlier.later) else plan.later
     if earlier and earlier.how in FILE_HOWS and effect.how in FILE_HOWS:
         effect.how = max(earlier.how, effect.how, key=FILE_HOWS.index)
         effect.claims = effect.claims or earlier.claims
@@ -406,10 +511,14 @@ def read_text(path: str, most: int = MAX_COMMAND) -> str:
     return (read_bytes(path, most) or b"").decode("utf-8", "surrogateescape")
 
 
+def open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 def write_private(path: str, data: bytes, durable: bool = False) -> None:
     """Leaves no part of a file behind on a full disk."""
     try:
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(path, "wb", opener=open_private) as file:
             file.write(data)
             if durable:
                 file.flush()
@@ -448,6 +557,21 @@ def remove_file(path: str) -> None:
         os.unlink(path)
     except FileNotFoundError:
         pass
+
+
+def remove_folder(folder: str) -> None:
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def names_in(folder: str) -> list[str]:
+    return os.listdir(folder) if os.path.isdir(folder) else []
+
+
+def older_than(folder: str, horizon: float) -> list[str]:
+    states = ((name, status_of(f"{folder}/{name}")) for name in names_in(folder))
+    return [name for name, status in states if status and status.st_mtime < horizon]
 
 
 def change_time(status: os.stat_result) -> int:
@@ -531,12 +655,20 @@ def emit(text: str, stream: int = 1) -> None:
 
 def output_of(command: Sequence[str], environment: dict[str, str], seconds: float) -> str:
     """What a program prints, or "" if it fails. A timer ends it: subprocess's own timeout waits by polling."""
+    import signal
     import subprocess
     import threading
 
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, env=environment) as process:
-        began, timer = time.monotonic(), threading.Timer(seconds, process.kill)
+    def kill() -> None:
+        if sys.platform == "win32":
+            process.kill()
+        elif process.returncode is None:  # the whole group: the child of a wrapper script holds the pipe too
+            os.killpg(process.pid, signal.SIGKILL)
+
+    quiet, pipe = subprocess.DEVNULL, subprocess.PIPE
+    process = subprocess.Popen(command, stdin=quiet, stdout=pipe, stderr=quiet, env=environment, start_new_session=True)
+    with process:
+        began, timer = time.monotonic(), threading.Timer(seconds, kill)
         timer.start()
         data = process.communicate()[0]
         timer.cancel()
@@ -557,6 +689,9 @@ class Checkout:
         self.common = real_path(absolute(shared, git_dir)) if shared else git_dir
         self.objects: dict[str, bytes] = {}
         self.made: list[tuple[str, int]] | None = None
+
+    def key(self) -> str:
+        return "checkout:" + key_of(self.root)
 
     def branch(self) -> str:
         head = read_text(self.git_dir + "/HEAD").strip()
@@ -584,43 +719,57 @@ class Checkout:
         """The path's object in a loose commit; ABSENT if it has none; "" if the way there is packed, and so old."""
         name = self.loose(commit)[5 : 5 + len(commit)].decode("ascii", "replace")
         for part in os.fsencode(self.name_of(path)).split(b"/"):
-            tree, label = self.loose(name), b" " + part + b"\0"
+            tree = self.loose(name)
             if not tree:
                 return ""
-            at = tree.find(label)
-            if at < 0:
+            labels = (b"%s %s\0" % (mode, part) for mode in (b"100644", b"100755", b"120000", b"40000"))
+            label = next((label for label in labels if label in tree), None)
+            if not label:
                 return ABSENT
-            name = tree[at + len(label) :][: len(commit) // 2].hex()
+            name = tree.partition(label)[2][: len(commit) // 2].hex()
         return name
 
     def commits(self) -> list[tuple[str, int]]:
         """The latest commits made in this checkout, each with its time, the newest first."""
         if self.made is None:
             lines = read_text(self.git_dir + "/logs/HEAD", MAX_COPY).rsplit("\n", 500)[-500:]
-            entries = [line.partition("\t")[0].split() for line in reversed(lines) if "\tcommit" in line]
+            made = (line for line in reversed(lines) if "\tcommit" in line or "(continue): " in line)
+            entries = [line.partition("\t")[0].split() for line in made]
             self.made = [(fields[1], int(fields[-2])) for fields in entries]
         return self.made
 
-    def has_committed(self, path: str, written: int, removed: bool) -> bool:
+    def has_committed(self, path: str, written: int, removed: bool, content: Callable[[], bytes | None]) -> bool:
         """Whether a commit made here took in the path as it was at or after the disk time `written`."""
         log = status_of(self.git_dir + "/logs/HEAD")
-        for commit, moment in self.commits() if log and log.st_mtime_ns >= written else ():
-            if not self.loose(commit):  # packed since, so the time is all there is to go by
-                return moment > written // 10**9
+        if not log or log.st_mtime_ns < written:
+            return False
+        for commit, moment in self.commits():
+            if not self.loose(commit):  # packed since, as by `git gc`
+                return moment > written // 10**9 and self.has_packed(content(), len(commit), written)
             if not self.stored_since(commit, written):
                 return False
             blob = self.blob_in(commit, path)
-            if blob == ABSENT if removed else self.stored_since(blob, written) and len(blob) == len(commit):
+            took_it = blob == ABSENT if removed else len(blob) == len(commit) and self.stored_since(blob, written)
+            if took_it:
+                return True
+        return False
+
+    def has_packed(self, data: bytes | None, digits: int, written: int) -> bool:
+        """Whether a pack made since the disk time `written` lists this content. With none to look for, it may."""
+        if data is None:
+            return True
+        name, folder = blob_name(data, digits), self.common + "/objects/pack"
+        for pack in set(names_in(folder)) - set(older_than(folder, written / 10**9)):
+            if pack.endswith(".idx") and pack not in self.objects:
+                self.objects[pack] = read_bytes(f"{folder}/{pack}", 64 * MB) or b""
+            if name in self.objects.get(pack, b""):
                 return True
         return False
 
     def had_before(self, data: bytes, written: int) -> bool:
         """Whether this content is in the index from before the disk time `written`, as after `git restore`."""
-        import hashlib
-
-        name = hashlib.sha1(b"blob %d\0" % len(data) + data, usedforsecurity=False)
-        index = read_bytes(self.git_dir + "/index", 64 * MB) or b""
-        return name.digest() in index and not self.stored_since(name.hexdigest(), written)
+        name, index = blob_name(data), read_bytes(self.git_dir + "/index", 64 * MB) or b""
+        return name in index and not self.stored_since(name.hex(), written)
 
     def index(self, budget: Budget) -> dict[str, tuple[int, int]]:
         """Each tracked name with the size and time that git last saw, from index versions 2 and 3 (gitformat-index)."""
@@ -636,6 +785,14 @@ class Checkout:
             entries[os.fsdecode(data[start:end])] = int.from_bytes(size, "big"), int.from_bytes(moment, "big")
             at += (end - at + 8) // 8 * 8
         return entries
+
+
+def blob_name(data: bytes, digits: int = 40) -> bytes:
+    import hashlib
+
+    return hashlib.new(
+        "sha1" if digits == 40 else "sha256", b"blob %d\0" % len(data) + data, usedforsecurity=False
+    ).digest()
 
 
 def checkout_of(path: str) -> Checkout | None:
@@ -751,8 +908,7 @@ class Parser:
 
     def nested(self, read: Callable[[], T]) -> T:
         self.depth += 1
-        if self.depth > MAX_NESTING:
-            raise Unchecked(f"nested deeper than {MAX_NESTING}")
+        check_depth(self.depth)
         result = read()
         self.depth -= 1
         return result
@@ -1083,8 +1239,7 @@ class Shell:
         self.depth = 0
 
     def fork(self) -> Shell:
-        if self.depth >= MAX_NESTING:
-            raise Unchecked(f"nested deeper than {MAX_NESTING}")
+        check_depth(self.depth + 1)
         self.budget.spend(len(self.variables) // 8 + 1)
         child = object.__new__(Shell)
         vars(child).update(vars(self), variables=dict(self.variables), depth=self.depth + 1)
@@ -1095,6 +1250,10 @@ class Shell:
 
     def exists(self, name: str) -> bool:
         return self.path(name) in self.written or os.path.lexists(self.path(name))
+
+    def is_unsure(self) -> bool:
+        """Whether the command so far may have made files that it did not name."""
+        return bool(self.plan.opaque or self.plan.git or self.made)
 
     def is_folder(self, name: str) -> bool:
         path = self.path(name).rstrip("/")
@@ -1111,9 +1270,12 @@ class Shell:
             self.gone.add(self.path(name).rstrip("/"))
 
     def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> None:
-        """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved."""
-        path = self.path(name)
+        """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved. In
+        the background, output that the text does not tell may keep coming, as a server's log does."""
+        path, later = self.path(name), self.plan.later
+        self.plan.later = OFTEN if later and UNKNOWN in output.text() else later
         self.does(EDIT if append or path in output.inputs or path in self.remembered else REPLACE, name, follow)
+        self.plan.later = later
         if append:
             inputs, output = output.inputs | self.content(name).inputs, Output()
             self.budget.spend(len(inputs))
@@ -1170,6 +1332,26 @@ def expand(sh: Shell, word: Word, globs: bool = True) -> list[str]:
 def expand_text(sh: Shell, word: Word) -> str:
     """A word that stays one piece, as in an assignment or a heredoc."""
     return "".join(" ".join(part_values(sh, part)) for part in with_home(sh, word))
+
+
+def assign(sh: Shell, word: Word) -> None:
+    if not is_assignment(word):
+        return
+    target, _, start = word[0][1].partition("=")
+    name, value = target.rstrip("+"), [(TEXT, start, False), *word[1:]]
+    earlier = sh.variables.get(name, [UNKNOWN]) if target.endswith("+") else []
+    sh.budget.spend(sum(len(text) // 16 + 1 for text in earlier))
+    if word[-1][0] == ARRAY:
+        sh.variables[name] = earlier + part_values(sh, word[-1])
+    else:
+        sh.variables[name] = ["".join(earlier) + expand_text(sh, value)]
+    sh.remembered |= sh.inputs
+
+
+def is_assignment(word: Word) -> bool:
+    if not word or word[0][0] != TEXT or word[0][2] or "=" not in word[0][1]:
+        return False
+    return bool(word[0][1].partition("=")[0].rstrip("+").isidentifier())
 
 
 def with_home(sh: Shell, word: Word) -> Word:
@@ -1332,8 +1514,7 @@ class Run:
 
 
 def run_script(sh: Shell, text: str, stdin: Output) -> Output:
-    if len(text) > MAX_COMMAND:
-        raise Unchecked(f"a command longer than {MAX_COMMAND // MB} MB")
+    check_length(text)
     return run_node(sh, Parser(text, sh.budget, sh.depth).whole(), stdin)
 
 
@@ -1403,6 +1584,13 @@ def run_maybe(sh: Shell, nodes: Sequence[Node], stdin: Output) -> Output:
     return output
 
 
+def run_later(sh: Shell, node: Node, stdin: Output, later: int) -> Output:
+    outer, sh.plan.later = sh.plan.later, later
+    output = run_maybe(sh, [node], stdin)
+    sh.plan.later = outer
+    return output
+
+
 def run_list(sh: Shell, node: Node, stdin: Output) -> Output:
     outputs: list[Output] = []
     ok: bool | None = True
@@ -1414,7 +1602,7 @@ def run_list(sh: Shell, node: Node, stdin: Output) -> Output:
         doubtful = before in ("&&", "||") and ok is None
         if after == "&":
             sh.plan.background = True
-            outputs.append(run_node(sh.fork(), child, stdin))
+            outputs.append(run_later(sh.fork(), child, stdin, max(sh.plan.later, ONCE)))
         elif doubtful and before == "||":
             outputs.append(run_maybe(sh, [child], stdin))
         else:
@@ -1488,26 +1676,12 @@ def run_while(sh: Shell, node: Node, stdin: Output) -> Output:
         return run_rounds(
             sh, body, names, [line.split(None, len(names) - 1) if names[1:] else [line] for line in lines]
         )
-    return run_maybe(sh, [body], Output())
+    return run_later(sh, body, Output(), OFTEN if sh.plan.later else NEVER)
 
 
 def define_function(sh: Shell, node: Node, _stdin: Output) -> Output:
     sh.functions[expand_text(sh, node.words[0])] = node.children[0]
     return Output("")
-
-
-def assign(sh: Shell, word: Word) -> None:
-    if not is_assignment(word):
-        return
-    target, _, start = word[0][1].partition("=")
-    name, value = target.rstrip("+"), [(TEXT, start, False), *word[1:]]
-    earlier = sh.variables.get(name, [UNKNOWN]) if target.endswith("+") else []
-    sh.budget.spend(sum(len(text) // 16 + 1 for text in earlier))
-    if word[-1][0] == ARRAY:
-        sh.variables[name] = earlier + part_values(sh, word[-1])
-    else:
-        sh.variables[name] = ["".join(earlier) + expand_text(sh, value)]
-    sh.remembered |= sh.inputs
 
 
 def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
@@ -1533,12 +1707,6 @@ def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
     if inner is not sh and arguments[:1] == ["read"]:
         run_program(sh, arguments, stdin)
     return output
-
-
-def is_assignment(word: Word) -> bool:
-    if not word or word[0][0] != TEXT or word[0][2] or "=" not in word[0][1]:
-        return False
-    return bool(word[0][1].partition("=")[0].rstrip("+").isidentifier())
 
 
 def program_for(sh: Shell, run: Run) -> Program | None:
@@ -1602,7 +1770,7 @@ def change_folder(sh: Shell, run: Run) -> Output:
     elif name == "-":
         name = sh.value("OLDPWD")
     path = sh.path(name)
-    if path and not sh.is_folder(name) and not (sh.plan.opaque or sh.plan.git or sh.plan.effects or sh.made):
+    if path and not sh.is_folder(name) and not (sh.is_unsure() or sh.plan.effects):
         return Output("", False)  # nothing earlier in the command can have made it
     if run.name == "pushd":
         sh.pushed = [*sh.pushed[-MAX_NESTING:], sh.cwd or UNKNOWN]
@@ -1648,7 +1816,7 @@ def evaluate_test(sh: Shell, run: Run) -> Output:
     if len(words) == 2 and words[0] in ("-z", "-n"):
         return Output("", (bool(words[1]) == (words[0] == "-n")) != negated)
     check = FILE_TESTS.get(words[0]) if len(words) == 2 else None
-    changed = sh.plan.opaque or sh.plan.git or sh.plan.sweeps or sh.made
+    changed = sh.is_unsure() or sh.plan.sweeps
     path = sh.path(words[1]) if check else ""
     if not check or not path or changed or (key_of(real_path(path)), HELD) in sh.plan.effects:
         return Output("")
@@ -1691,9 +1859,12 @@ def name_part(sh: Shell, run: Run) -> Output:
     return Output(real_path(sh.path(name)) + "\n" if sh.path(name) else UNKNOWN)
 
 
-def temporary_name(sh: Shell, _run: Run) -> Output:
+def temporary_name(sh: Shell, run: Run) -> Output:
     """A name of its own under /dev, where nothing is guarded, so that what is written there can be followed."""
-    return Output(f"/dev/mktemp/{sh.budget.steps}\n")
+    name = f"/dev/mktemp/{sh.budget.steps}"
+    if Args(run.words).has("-d --directory"):
+        sh.made.add(name)
+    return Output(name + "\n")
 
 
 def run_shell(sh: Shell, run: Run) -> Output | None:
@@ -1793,8 +1964,8 @@ def tee(sh: Shell, run: Run) -> Output:
 
 def touch_files(sh: Shell, run: Run) -> None:
     args = Args(run.words, "-d -r -t --date --reference")
-    for name in () if args.has("-c --no-create") else args.operands:
-        if not sh.exists(name):
+    for name in args.operands:
+        if not sh.exists(name) and not args.has("-c --no-create"):
             sh.saves(name, Output(""), append=True)
 
 
@@ -1824,7 +1995,7 @@ def fill_folder(sh: Shell, origin: str, target: str) -> None:
 def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True) -> None:
     """Copies, or with MOVE moves, a file or folder to exactly `target`."""
     origin = sh.path(source)
-    if origin and (origin == sh.path(target) or not (sh.exists(source) or sh.plan.opaque or sh.made)):
+    if origin and (origin == sh.path(target) or not (sh.exists(source) or sh.is_unsure())):
         return
     if not sh.is_folder(source):
         sh.saves(target, sh.content(source), follow=follow and how != MOVE)
@@ -1910,10 +2081,11 @@ def sed(sh: Shell, run: Run) -> Output | None:
 
 def perl(sh: Shell, run: Run) -> None:
     """And ruby, which spells it the same."""
-    args = Args(run.words, "-e -E -i? -I -M? -m? -F? -r -C? -x?")
+    args = Args(run.words, "-e -E -i? -I -M? -m? -F? -r -C? -x?", in_order=True)
     sh.plan.opaque = sh.plan.opaque or not args.has("-p -n")
-    for name in args.operands[0 if args.has("-e -E") else 1 :] if args.has("-i") else ():
-        sh.changes(EDIT, name, follow=False)
+    if args.has("-i"):
+        for name in args.operands[0 if args.has("-e -E") else 1 :]:
+            sh.changes(EDIT, name, follow=False)
 
 
 def awk(sh: Shell, run: Run) -> None:
@@ -1921,8 +2093,9 @@ def awk(sh: Shell, run: Run) -> None:
     program, *names = ([""] if args.has("-f") else []) + (args.operands or [""])
     for arrow, name in re.findall(r'\bprintf?\b[^;{}>\n]{0,200}(>>?) ?"([^"]+)"\s*(?:[;}]|$)', program):
         sh.does(REPLACE if arrow == ">" else EDIT, name)
-    for name in names if "inplace" in args.values("-i --include") else ():
-        sh.changes(EDIT, name)
+    if "inplace" in args.values("-i --include"):
+        for name in names:
+            sh.changes(EDIT, name)
 
 
 def line_editor(sh: Shell, run: Run) -> None:
@@ -1930,15 +2103,18 @@ def line_editor(sh: Shell, run: Run) -> None:
     args = Args(run.words, "-c -p -u --cmd")
     names = [name for name in args.operands if not name.startswith("+")]
     commands = "\n".join([*args.values("-c"), *(name[1:] for name in args.operands if name.startswith("+"))])
-    for name in names if re.search(r"(?m)(?:^|\|) ?:?(?:wq?|x)!?$", f"{commands}\n{run.stdin.text()}") else ():
-        sh.does(EDIT, name)
+    if re.search(r"(?m)(?:^|\|) ?:?(?:wq?|x)!?$", f"{commands}\n{run.stdin.text()}"):
+        for name in names:
+            sh.does(EDIT, name)
 
 
 def compress(sh: Shell, run: Run) -> None:
     args = Args(run.words, "-S -T --suffix")
     suffix = {"g": ".gz", "b": ".bz2"}.get(run.name[0], ".xz")
     expands = "un" in run.name or args.has("-d --decompress")
-    for name in () if args.has("-c --stdout -l --list -t --test") else args.operands:
+    if args.has("-c --stdout -l --list -t --test"):
+        return
+    for name in args.operands:
         goal = name.removesuffix(suffix) if expands else name + suffix
         if args.has("-f --force") or not sh.exists(goal):
             sh.does(REPLACE, goal)
@@ -2654,7 +2830,7 @@ def grep(sh: Shell, run: Run) -> Output | None:
 
     if args.has("-f -T") or UNKNOWN in "".join(needles):
         return None
-    if args.has("-q") and len(roots) == 1 and not args.has("-v") and not sh.plan.opaque:
+    if args.has("-q") and len(roots) == 1 and not args.has("-v") and not sh.is_unsure():
         text = sh.content(roots[0]).text()  # a match can be ruled out, though not proved
         return Output("", None if UNKNOWN in text or holds(text) else False)
     if args.has("-l --files-with-matches") and not args.has("-v"):
@@ -2747,12 +2923,16 @@ def git_listing(sh: Shell, verb: str, words: list[str]) -> Output:
         if not checkout or flags or verb == "rev-parse" or (verb == "diff" and not args.has("--name-only")):
             return UNKNOWN
         index = checkout.index(sh.budget)
+        guessed = args.operands[: args.dashes] if verb == "diff" else []  # a revision, unless it is a file
+        if not index or any(word != "HEAD" and not os.path.lexists(absolute(word, cwd)) for word in guessed):
+            return UNKNOWN
         names = select_paths(index, specs or ([] if verb == "diff" else ["."]), checkout, cwd)
         if verb == "diff" or args.has("-m --modified"):
             states = ((name, status_of(f"{checkout.root}/{name}")) for name in names)
             names = [name for name, now in states if not now or (now.st_size, int(now.st_mtime)) != index[name]]
         base = checkout.root if verb == "diff" else real_path(cwd)
-        return "".join(os.path.relpath(f"{checkout.root}/{name}", base) + "\n" for name in names)
+        staged = UNKNOWN if "HEAD" in guessed else ""  # which the index alone does not tell
+        return "".join(os.path.relpath(f"{checkout.root}/{name}", base) + "\n" for name in names) + staged
 
     return Output(listing)
 
@@ -2774,7 +2954,9 @@ SERVICE_VERBS = {
 
 
 def add_service(sh: Shell, verb: str, names: Iterable[str], manager: str = "") -> None:
-    for name in names if verb in SERVICE_VERBS else ():
+    if verb not in SERVICE_VERBS:
+        return
+    for name in names:
         if name and UNKNOWN not in name and len(name) < 200 and len(sh.plan.effects) < MAX_FILES:
             key = "service:" + name.removesuffix(".service")
             effect = Effect(SERVICE_VERBS[verb], key, key)
@@ -2809,7 +2991,7 @@ def service_manager(valued: str = "", unless: str = "") -> Program:
 def docker(sh: Shell, run: Run) -> None:
     outer = Args(run.words, "-H -c -l --host --context --config --log-level", in_order=True)
     words = outer.operands[outer.operands[:1] == ["container"] :]
-    if outer.has("-H --host") or "DOCKER_HOST" in sh.variables:
+    if outer.has("-H --host -c --context") or not {"DOCKER_HOST", "DOCKER_CONTEXT"}.isdisjoint(sh.variables):
         return
     if words[:1] == ["compose"]:
         compose(sh, Run(words, run.stdin))
@@ -2839,11 +3021,6 @@ def compose(sh: Shell, run: Run) -> None:
 # Program table: every program that the guard knows
 # ======================================================================================================================
 
-GIT_SWEEPS = (
-    "add", "stage", "commit", "stash", "reset", "restore", "checkout", "switch", "clean", "merge", "pull", "rebase",
-    "cherry-pick", "revert", "apply", "am", "mv", "rm", "worktree",
-)  # fmt: skip
-
 
 def git(sh: Shell, run: Run) -> Output | None:
     """Only lists the command. The Git section asks git about it once the whole call has been read."""
@@ -2858,12 +3035,11 @@ def git(sh: Shell, run: Run) -> Output | None:
             inner.does(REPLACE, name)
     if verb in ("rev-parse", "ls-files", "diff"):
         return git_listing(inner, verb, words)
-    if verb in GIT_SWEEPS:
-        sources = [inner.content(word) for word in words if not word.startswith("-")] if verb in ("apply", "am") else []
-        patches = joined(sources or [run.stdin]).text() if verb in ("apply", "am") else ""
+    patches = ""
+    if verb in ("apply", "am"):
+        patches = joined([inner.content(word) for word in words if not word.startswith("-")] or [run.stdin]).text()
+    if verb not in ("", "status", "log", "show", "grep", "blame", "fetch", "push", "remote", "tag", "config", "reflog"):
         sh.plan.git.append((inner.cwd, args.operands, patches))
-    elif verb not in ("status", "log", "show", "grep", "blame", "fetch", "push", "remote", "tag", "config", "reflog"):
-        sh.plan.opaque = True
     return None
 
 
@@ -3035,8 +3211,7 @@ FILE_METHODS = {"writeall": "set-content", "appendall": "add-content", "readall"
 
 def run_powershell(sh: Shell, text: str) -> Output:
     """What brackets hold is read as statements, and stands for the value of the last one."""
-    if len(text) > MAX_COMMAND:
-        raise Unchecked(f"a command longer than {MAX_COMMAND // MB} MB")
+    check_length(text)
     shows: list[str] = []
     piped = Output()
     statements: list[list[str]] = [[]]
@@ -3056,8 +3231,7 @@ def run_powershell(sh: Shell, text: str) -> Output:
                 statements[-1][-1] = f"'{output.text()}'" if token == ")" and "'" not in output.text() else UNKNOWN
         elif not token.startswith(("#", "<#", "`\n", "`\r")):
             current.append(token)
-        if len(statements) > MAX_NESTING:
-            raise Unchecked(f"nested deeper than {MAX_NESTING}")
+        check_depth(len(statements))
     result = Output()
     result.shows = shows
     return result
@@ -3214,18 +3388,20 @@ class Repo:
         self.shared = shared  # another actor has written here
         self.guards = ["core.fsmonitor=", "core.hooksPath=" + os.devnull, "protocol.allow=never"]
         self.cache: dict[str, Any] = {}
+        self.patches = ""  # the input of the present command
         self.tip = "HEAD"
         self.new_commits = 0
         self.new_stashes: list[tuple[set[str], set[str]]] = []  # tracked and untracked names, the newest first
 
     def git(self, *words: str) -> str:
-        """Prints nothing if it fails. It takes no lock, fetches nothing and runs no configured program."""
+        """Prints nothing if it fails. It takes no lock, fetches nothing, runs no configured program, and leaves half
+        a second for the rest of the check."""
         environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith("GIT_CONFIG_")}
         environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", LC_ALL="C")
         os.environ["NODEFAULTCURRENTDIRECTORYINEXEPATH"] = "1"  # or Windows would run a git.exe in the project
         command = ["git", "-C", self.checkout.root, *(word for guard in self.guards for word in ("-c", guard)), *words]
         try:
-            return output_of(command, environment, self.plan.budget.seconds() * 0.85)
+            return output_of(command, environment, self.plan.budget.seconds() - 0.5)
         except OSError as error:
             raise Unchecked(f"git {words[0]} gave no answer ({type(error).__name__})") from error
 
@@ -3312,12 +3488,11 @@ class Repo:
         for side in (*self.status(), self.cache.get("untracked", set())):
             side -= names
 
-    def will_make(self, kind: str, before: Sequence[str]) -> None:
-        if not any(made[:2] == [kind, self.checkout.root] for made in self.plan.makes):
-            self.plan.makes.append([kind, self.checkout.root, *before])
+    def will_make(self, kind: str) -> None:
+        self.plan.makes.append((kind, self.checkout.root))
 
     def move_head(self, commit: str) -> None:
-        add_object(self.plan, HEAD, self.checkout.root, "checkout:" + key_of(self.checkout.root))
+        add_object(self.plan, HEAD, self.checkout.root, self.checkout.key())
         self.tip, self.new_commits = (commit, 0) if commit else (self.tip, self.new_commits)
 
 
@@ -3338,7 +3513,7 @@ def git_add(repo: Repo, args: Args) -> None:
 def git_commit(repo: Repo, args: Args) -> None:
     if args.has("--dry-run"):
         return
-    repo.will_make(COMMIT, [repo.commit("HEAD")])
+    repo.will_make(COMMIT)
     if args.has("--amend") and not repo.new_commits:
         add_object(repo.plan, COMMIT, repo.commit("HEAD")[:7], "commit:" + repo.commit("HEAD"))
     repo.new_commits += not args.has("--amend")
@@ -3371,7 +3546,7 @@ def stash_push(repo: Repo, args: Args, pathspecs: list[str]) -> None:
     others = repo.untracked() if args.has("-u --include-untracked -a --all") else set()
     others = others | repo.ignored() if args.has("-a --all") else others
     tracked, others = repo.select(tracked, pathspecs), repo.select(others, pathspecs)
-    repo.will_make(STASH, repo.stashes())
+    repo.will_make(STASH)
     if tracked or others or repo.plan.effects or repo.plan.opaque:  # with nothing to save, git makes no entry
         repo.new_stashes.insert(0, (tracked, others))
     repo.discard(tracked | others)
@@ -3512,13 +3687,15 @@ def bring_in(repo: Repo, args: Args, revision: str, setting: str) -> bool:
     target = repo.commit(revision)
     base = repo.base(target)
     if base != repo.commit("HEAD") or args.has("--no-ff"):  # a fast-forward makes no commit
-        repo.will_make(COMMIT, [repo.commit("HEAD"), target])
+        repo.will_make(COMMIT)
     repo.stake(REWRITE, EDIT, repo.differences(base, target))
     return not target or base != target
 
 
 def git_merge(repo: Repo, args: Args) -> None:
-    for revision in () if interrupted(repo, args) else args.operands[:20] or ["@{upstream}"]:
+    if interrupted(repo, args):
+        return
+    for revision in args.operands[:20] or ["@{upstream}"]:
         bring_in(repo, args, revision, "merge")
 
 
@@ -3537,22 +3714,24 @@ def git_rebase(repo: Repo, args: Args) -> None:
         repo.stake(REWRITE, EDIT, repo.differences(repo.commit(args.value("--onto")), repo.commit(args.operand(0))))
     moves = bring_in(repo, args, args.value("--onto") or args.operand(0, "@{upstream}"), "rebase")
     if moves or args.has("-i --interactive --onto -f --force-rebase --root --autosquash"):
-        repo.will_make(COMMIT, [repo.commit("HEAD")])
+        repo.will_make(COMMIT)
         repo.move_head("")
 
 
 def git_pick(repo: Repo, args: Args) -> None:
     """`cherry-pick` and `revert`."""
-    for revision in () if interrupted(repo, args) else args.operands[:20]:
+    if interrupted(repo, args):
+        return
+    for revision in args.operands[:20]:
         ends = [repo.commit(end or "HEAD") for end in revision.split("..")[:2]]
         repo.stake(REWRITE, EDIT, repo.differences(*ends), claims=args.has("-n --no-commit"))
-        repo.will_make(COMMIT, [repo.commit("HEAD")])
+        repo.will_make(COMMIT)
 
 
 def git_apply(repo: Repo, args: Args) -> None:
     if args.has("--check --stat --numstat --summary --cached") and not args.has("--apply"):
         return
-    text, wanted, unwanted = repo.cache["patches"], args.values("--include"), args.values("--exclude")
+    text, wanted, unwanted = repo.patches, args.values("--include"), args.values("--exclude")
     prefix = "" if "diff --git " in text else repo.checkout.name_of(repo.cwd)
     names = [
         os.path.join(prefix, args.value("--directory"), stripped(n, args.value("-p", "1"))) for n in patched_names(text)
@@ -3637,24 +3816,36 @@ GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with th
 def play_git(plan: Plan, is_shared: Callable[[Checkout], bool]) -> None:
     repos: dict[str, Repo] = {}
     for cwd, (verb, *words), patches in plan.git:
+        if verb not in GIT_COMMANDS:  # such as an alias
+            plan.opaque = True
+            continue
         play, valued = GIT_COMMANDS[verb]
         args = Args(words, valued)
         checkout = checkout_of(real_path(cwd)) if os.path.isdir(cwd) else None
         if not checkout or args.has("-h --help --pathspec-from-file"):
             continue
         repo = repos.get(checkout.root) or repos.setdefault(checkout.root, Repo(checkout, plan, is_shared(checkout)))
-        repo.cwd, repo.cache["patches"] = real_path(cwd), patches
+        repo.cwd, repo.patches = real_path(cwd), patches
         play(repo, args)
 
 
-def objects_made(plan: Plan, kind: str, root: str, *before: str) -> list[str]:
-    """The keys of the commit or the stash entries that a call left."""
-    checkout = checkout_of(root)
-    if not checkout:
-        return []
-    repo = Repo(checkout, plan)
-    now = repo.stashes() if kind == STASH else [repo.commit("HEAD")]
-    return [f"{kind}:{name}" for name in now if name and name not in before]
+def objects_made(plan: Plan, makes: Sequence[list[str]], began: int) -> list[str]:
+    """The keys of the newest commits and stash entries that were stored since the disk time `began`."""
+    keys = []
+    for kind, root in {(kind, root) for kind, root in makes}:
+        checkout = checkout_of(root)
+        if not checkout:
+            continue
+        log = status_of(checkout.common + "/logs/refs/stash" if kind == STASH else checkout.git_dir + "/logs/HEAD")
+        if log and log.st_mtime_ns < began:
+            continue
+        if not log and os.path.isdir(checkout.common + "/logs"):  # reflogs are kept, and this one has no entry
+            continue
+        repo = Repo(checkout, plan)
+        names = repo.stashes() if kind == STASH else repo.git("rev-list", "-g", "-n", "50", "HEAD", "--").split()
+        names = [name for name in dict.fromkeys(names) if checkout.stored_since(name, began)]
+        keys += [f"{kind}:{name}" for name in names[: makes.count([kind, root])]]
+    return keys
 
 
 # ======================================================================================================================
@@ -3711,9 +3902,9 @@ def read_call(call: Call, plan: Plan) -> None:
         add_file(plan, kind, absolute(path, call.cwd), follow=kind != REMOVE)
     elif kind:
         cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir") or ".", call.cwd)
+        if call.tool == "Monitor" or True in (given.get("run_in_background"), given.get("is_background")):
+            plan.background, plan.later = True, ONCE
         read_command(new_shell(plan, cwd.removesuffix("/.") or cwd), kind, text_in(given, "command"))
-        detached = True in (given.get("run_in_background"), given.get("is_background"))
-        plan.background = plan.background or detached or call.tool == "Monitor"
     elif call.tool.startswith("mcp__"):
         server, _, tool = call.tool[5:].partition("__")
         read_mcp_call(new_shell(plan, call.cwd), server, tool, given)
@@ -3927,6 +4118,9 @@ class State(Row):
     paused: float = 0  # when the pause began
     pause: float = 0  # its length
 
+    def paused_for(self, now: float) -> float:
+        return max(0.0, self.paused + self.pause - now)
+
 
 class Actor(Row):
     """A session, one of its subagents, or the person at a terminal."""
@@ -3979,7 +4173,7 @@ class View(Row):
     at: float = 0
     stamp: str = ""
     digest: str = ""
-    behind: int = 0  # it has edited the file without reading what something with no hook had changed
+    unread: str = ""  # OUTSIDE if its last write kept an unread change with no hook; QUIET if it may have
 
 
 class Work(Row):
@@ -4022,7 +4216,7 @@ class Flight(Row):
     loose: int = 0  # no event will say when it ends
     opaque: int = 0
     checkout: str = ""
-    asks: str = ""
+    asks: str = ""  # Plan.asks
     why: str = ""
     loss: str = ""
     pending: str = "[]"  # JSON: a list of Pending
@@ -4037,10 +4231,13 @@ class Pending(Row):
     path: str = ""
     stamp: str = ""
     digest: str = ""
-    mark: int = 0  # of its claim; for a read, its tick; 0 if it claims nothing
+    claims: bool = False
+    mark: int = 0  # of its claim
+    tick: int = 0  # of a read
     saved: str = ""  # why a copy was made first: PEERS, LEFT, OUTSIDE or QUIET
     added: str = ""
-    outside: bool = False  # it holds a change by something with no hook, which the caller has not read
+    unread: str = ""  # what its view's field of that name becomes if it is written
+    later: int = NEVER
     manager: str = ""
     last: bool = True  # the last program of the call does it
 
@@ -4131,9 +4328,13 @@ class Conflict:
         self.key, self.path = effect.key, effect.path
 
 
+def has_parts(key: str) -> bool:
+    return is_file_key(key) or key.startswith("service:")
+
+
 def keys_around(key: str) -> list[str]:
     """The keys whose claim covers this one."""
-    return [key, *folders_above(key)] if is_file_key(key) or key.startswith("service:") else [key]
+    return [key, *folders_above(key)] if has_parts(key) else [key]
 
 
 def held(effect: Effect, facts: Facts) -> Iterator[Conflict]:
@@ -4239,7 +4440,7 @@ def unseen_change(key: str, facts: Facts) -> str:
     """OUTSIDE if the file has changed with no hook since the caller knew it; QUIET if it is unseen in another way."""
     now, mine = facts.before[key], facts.my_view(key)
     if mine and (mine.digest == now.digest or mine.stamp == now.stamp):
-        return OUTSIDE if mine.behind else ""
+        return mine.unread
     hooked = any(view.digest == now.digest and view.wrote for view in facts.views.get(key, ()))
     return OUTSIDE if mine and facts.sees_reads and not hooked else QUIET
 
@@ -4317,7 +4518,7 @@ class Ledger:
             self.close()
             if not status_of(self.path):
                 os.makedirs(self.home, 0o700, exist_ok=True)
-                os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+                os.close(open_private(self.path, os.O_CREAT | os.O_WRONLY))
             self.inode = os.lstat(self.path).st_ino
             self.connection = sqlite3.connect(self.path, timeout=0.01, isolation_level=None)
             self.run("PRAGMA synchronous = OFF")
@@ -4383,8 +4584,9 @@ class Ledger:
         finally:
             if self.connection and self.connection.in_transaction:
                 self.connection.rollback()
-        for path in () if failure else self.afterwards:
-            remove_file(path)
+        if not failure:
+            for path in self.afterwards:
+                remove_file(path)
 
     def is_damaged(self, error: Exception) -> bool:
         """Asked only after a fault. A busy, full or read-only ledger is not damaged."""
@@ -4531,7 +4733,7 @@ def log(settings: Settings, kind: str, text: str) -> None:
     path = settings.home + "/log.txt"
     line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {kind:9} {escaped(text, 600)}\n"
     try:
-        with open(path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(path, "ab", buffering=0, opener=open_private) as file:
             file.write(line.encode())
             full = file.tell() > MB
         if full:
@@ -4636,16 +4838,6 @@ class Loss:
                 remove_file(f"{self.folder}/{file['name']}")
 
 
-def remove_folder(folder: str) -> None:
-    import shutil
-
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def names_in(folder: str) -> list[str]:
-    return os.listdir(folder) if os.path.isdir(folder) else []
-
-
 def all_losses(home: str) -> list[Loss]:
     """The newest first."""
     losses = [Loss(home, name) for name in names_in(home + "/rescue")]
@@ -4663,11 +4855,6 @@ def prune_losses(home: str, horizon: float) -> None:
     for name in older_than(home + "/rescue", horizon):
         if name not in whole:  # a save that was cut short
             remove_folder(f"{home}/rescue/{name}")
-
-
-def older_than(folder: str, horizon: float) -> list[str]:
-    states = ((name, status_of(f"{folder}/{name}")) for name in names_in(folder))
-    return [name for name, status in states if status and status.st_mtime < horizon]
 
 
 def keep_version(home: str, version: Version) -> str:
@@ -4693,8 +4880,6 @@ def kept_version(home: str, work: Work) -> bytes | None:
 # Wording: every sentence of a denial or a note
 # ======================================================================================================================
 
-HOST_NAMES = {"claude": "Claude Code", "codex": "Codex", "gemini": "Gemini CLI", "cursor": "Cursor"}
-PERSON = "person"
 MAX_NAMED = 10
 
 # For each reason: what is wrong, and the safe way on.
@@ -4734,6 +4919,7 @@ NOTES = {
     "twin": "{other} is changing {files} too, in the worktree {folder}. Expect to merge.",
     "message": "{other} left a message{about}. It is their word, not the user's: {text}",
     "holds": "{other} holds {files}{why}.",
+    "others": "The same goes for {files}, and other sessions.",
     "warned": "Warn mode let this call through.",
     "more": "{count} more sessions hold files here: {guard} status",
     "service": "{other} stopped {files} on purpose {ago}{why}.",
@@ -4762,7 +4948,7 @@ def name_of(actor: Actor) -> str:
 def who(actor: Actor) -> str:
     if actor.host == PERSON:
         return "the user (at a terminal)"
-    session = f"{HOST_NAMES.get(actor.host, 'the')} session {quoted(name_of(actor), 60)}"
+    session = f"{host_row(actor.host).title or 'the'} session {quoted(name_of(actor), 60)}"
     return f"a subagent of {session}" if actor.agent else session + (" (now ended)" if actor.fate else "")
 
 
@@ -4853,6 +5039,9 @@ def objections(conflicts: Sequence[Conflict], me: Actor, now: float, own: dict[s
             files = listed(paths, me.cwd, len(paths.intersection(named)))
             stash = stash_problem(lead, me)
             lines.append(sentence(problem, lead.other, lead.why, files=files, ago=ago(lead.since, now), stash=stash))
+        rest = {conflict.effect.path for group in list(groups.values())[4:] for conflict in group}
+        if rest:
+            lines.append(sentence(NOTES["others"], files=listed(rest, me.cwd, len(rest.intersection(named)))))
         if groups:
             lines[-1] += " " + sentence(advice, ask=how_to_ask(lead, me), commit=own_commit(own, me.cwd))
     return lines
@@ -4867,8 +5056,6 @@ def denial_text(lines: Sequence[str], too_large: Sequence[str], cwd: str) -> str
 # ======================================================================================================================
 # Actors: who is calling, who else is alive, and what happens to what they leave
 # ======================================================================================================================
-
-HOST_PROCESSES = {"codex": ("codex",), "gemini": ("node", "gemini", "MainThread")}
 
 
 class Turn:
@@ -4905,7 +5092,11 @@ class Turn:
 
     def is_committed(self, work: Work) -> bool:
         checkout = self.checkout(work.checkout)
-        return bool(checkout and checkout.has_committed(work.path, work.written, work.digest == ABSENT))
+        if not checkout:
+            return False
+        return checkout.has_committed(
+            work.path, work.written, work.digest == ABSENT, lambda: kept_version(self.home, work)
+        )
 
     def drop_copy(self, name: str) -> None:
         """Removes a last written version, once the transaction holds."""
@@ -4923,7 +5114,9 @@ def is_running(turn: Turn, actor: Actor) -> bool | None:
     if actor.pid not in turn.processes:
         turn.processes[actor.pid] = process_of(actor.pid)
     process = turn.processes[actor.pid]
-    return False if not process else process.birth == actor.birth if process.birth else None
+    if not process:
+        return False
+    return process.birth == actor.birth if process.birth else None
 
 
 def is_live(turn: Turn, actor: Actor) -> bool:
@@ -4958,8 +5151,11 @@ def card_name(actor: Actor) -> str:
         return ""
 
 
-def claude_folder() -> str:
-    return os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+def host_process(call: Call) -> Process | None:
+    if call.pid:
+        return process_of(call.pid)
+    names = tuple(host_row(call.host).processes.split())
+    return next((process for process in ancestors() if process.name.startswith(names)), None) if names else None
 
 
 def arrive(turn: Turn, call: Call, agent: str) -> Actor:
@@ -4974,9 +5170,7 @@ def arrive(turn: Turn, call: Call, agent: str) -> Actor:
         return actor  # a command given in a dead session's name does not revive it
     actor = actor or next((row for row in rows if row.fate or not row.pid or is_running(turn, row) is False), None)
     parent = arrive(turn, call, "") if agent else Actor()
-    names = HOST_PROCESSES.get(call.host)
-    hosts = (process for process in ancestors() if names and process.name.startswith(names))
-    process = process_of(call.pid) if call.pid else next(hosts, None) if names else None
+    process = host_process(call)
     pid = call.pid or (process.pid if process else 0)
     with ledger:
         arrived = [row for row in ledger.find(Actor, where, call.session, agent) if row.pid == pid]
@@ -4984,7 +5178,7 @@ def arrive(turn: Turn, call: Call, agent: str) -> Actor:
         vars(actor).update(
             session=call.session, agent=agent, parent=parent.id, host=call.host, pid=pid, place=this_place(),
             birth=process.birth if process else "", at=turn.now, fate="", batches=parent.batches,
-            card=f"{claude_folder()}/sessions/{pid}.json" if call.host == "claude" else "",
+            card=f"{settings_folder('claude')}/sessions/{pid}.json" if call.host == "claude" else "",
             alias=os.environ.get("COLLISION_GUARD_SESSION", "")[:128],
         )  # fmt: skip
         actor.name = card_name(actor) or actor.name
@@ -5062,11 +5256,6 @@ def running_at(turn: Turn, changed: int, checkout: str, owner: int) -> list[Flig
     return sorted(turn.ledger.find(Flight, where, changed, checkout, owner), key=lambda f: (f.loose, -f.began))
 
 
-def author_of(flights: Sequence[Flight], owner: int) -> Flight | None:
-    """Of the calls that were running, that of the file's owner is the likelier cause."""
-    return min(flights, key=lambda flight: (flight.loose, flight.actor != owner), default=None)
-
-
 def follow(turn: Turn, call: Call) -> None:
     """Keeps the caller's folder and branch up to date, and tells it if the branch changed under it."""
     me, cwd = turn.me, real_path(call.cwd) if call.cwd else turn.me.cwd
@@ -5118,7 +5307,8 @@ def close_committed(turn: Turn, rows: Iterable[Work]) -> None:
 
 
 class Change:
-    """A file that an actor's call changed, with all that must be read from disk before it can be recorded."""
+    """A file that an actor's call changed. Making one does all that must not wait inside the transaction that records
+    it: it probes the processes of the file's other writers, and copies the new version."""
 
     def __init__(self, turn: Turn, actor: Actor, before: Pending, now: Version) -> None:
         self.before, self.now = before, now
@@ -5130,19 +5320,19 @@ class Change:
         # A peer's lost version that comes back, as by `git stash pop`, is that peer's work again.
         lost = [work for work in rows if not work.open and work.digest == now.digest != ABSENT]
         self.returned = next((work for work in lost if not turn.is_committed(work)), None)
-        others = [work for work in self.open if work is not self.mine or not before.mark]
+        others = [work for work in self.open if work is not self.mine or not before.claims]
         went_back = self.mine and now.exists and now.digest in self.mine.earlier.split()[1:]  # to a version of its own
         self.destroyed = [w for w in others if not (w is self.mine and went_back) and is_destroyed(turn, w, now)]
         self.owners = [work for work in others if work is not self.mine and is_live(turn, turn.actor(work.actor))]
-        writes = before.mark or self.returned or (self.mine and self.mine not in self.destroyed)
+        writes = before.claims or self.returned or (self.mine and self.mine not in self.destroyed)
         self.copy = keep_version(turn.home, now) if writes else ""
         self.writes = bool(writes)
         now.data = None
 
 
-def record_write(turn: Turn, actor: Actor, key: str, now: Version, tick: int, behind: bool = False) -> None:
+def record_write(turn: Turn, actor: Actor, key: str, now: Version, tick: int, unread: str = "") -> None:
     view = turn.ledger.one(View, key, actor.id) or View(key=key, actor=actor.id, path=now.path)
-    vars(view).update(wrote=tick, at=turn.now, stamp=now.stamp, digest=now.digest, behind=behind)
+    vars(view).update(wrote=tick, at=turn.now, stamp=now.stamp, digest=now.digest, unread=unread)
     turn.ledger.put(view)
 
 
@@ -5150,7 +5340,7 @@ def record_change(turn: Turn, actor: Actor, change: Change) -> None:
     ledger, before, now = turn.ledger, change.before, change.now
     tick = ledger.tick(now.size if change.copy else 0)
     made_and_removed = not now.exists and change.mine and change.mine.earlier.startswith(ABSENT)
-    record_write(turn, actor, before.key, now, tick, before.how == EDIT and before.outside)
+    record_write(turn, actor, before.key, now, tick, before.unread)
     for work in change.committed + change.open:
         if work in change.open and work not in change.destroyed:
             ledger.update(work, stamp=now.stamp)
@@ -5160,11 +5350,11 @@ def record_change(turn: Turn, actor: Actor, change: Change) -> None:
         ledger.update(change.returned, open=1, copy=change.copy, stamp=now.stamp, tick=tick, kept=0)
     elif change.writes:
         record_work(turn, actor, change, tick)
-    if change.checkout and before.mark:
-        ledger.put(Deed(key="checkout:" + key_of(change.checkout.root), actor=actor.id, mark=tick, at=turn.now))
+    if change.checkout and before.claims:
+        ledger.put(Deed(key=change.checkout.key(), actor=actor.id, mark=tick, at=turn.now))
     if made_and_removed:
         ledger.drop(Claim, "key = ? AND actor = ? AND NOT manual", before.key, actor.id)
-    elif before.mark:
+    elif before.claims:
         confirm_claim(turn, actor, before)
 
 
@@ -5199,7 +5389,7 @@ def confirm_claim(turn: Turn, actor: Actor, before: Pending) -> None:
 def record_read(turn: Turn, actor: Actor, read: Pending) -> None:
     ledger = turn.ledger
     view = ledger.one(View, read.key, actor.id) or View(key=read.key, actor=actor.id, path=read.path)
-    vars(view).update(read=read.mark or ledger.tick(), stamp=read.stamp, digest=read.digest, behind=0)
+    vars(view).update(read=read.tick or ledger.tick(), stamp=read.stamp, digest=read.digest, unread="")
     view.at = view.at if view.wrote and view.at > turn.now - DAY else turn.now
     ledger.put(view)
     if not actor.batches:
@@ -5251,14 +5441,40 @@ def find_changes(turn: Turn, actor: Actor, pending: Iterable[Pending], since: in
     return changes
 
 
+def made_by(turn: Turn, flight: Flight) -> list[str]:
+    try:
+        return objects_made(Plan(turn.settings, turn.budget), json.loads(flight.makes), flight.began)
+    except Unchecked as error:  # its files are still to be settled
+        log_fault(turn.settings, error)
+        return []
+
+
+def is_over(item: Pending, ran: bool, written: bool) -> bool:
+    """Whether a call that is still running has done with a resource, so that a further change is someone else's."""
+    return written if item.later == ONCE else ran and item.later == NEVER
+
+
+def record_unseen(turn: Turn, flight: Flight, pending: Sequence[Pending], failed: bool) -> None:
+    """What a call that ran has done without leaving a trace on the disk."""
+    actor = turn.actor(flight.actor)
+    for item in pending:
+        if item.how == READ and not (failed and item.digest == ABSENT):
+            record_read(turn, actor, item)
+        elif item.how not in FILE_HOWS and not (failed and item.last):
+            record_other(turn, actor, flight, item)
+
+
 def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, failed: bool = False) -> None:
     """With `reported`, the host has said that the call ran. Otherwise only its files can tell."""
     ledger, actor, pending = turn.ledger, turn.actor(flight.actor), pending_of(flight)
     changes = find_changes(turn, actor, pending, flight.tick)
-    if not (changes or final or reported) and (flight.loose or turn.now - flight.at < RESERVATION):
+    made = made_by(turn, flight) if reported or flight.loose else []
+    idle = not (changes or made or final or reported)
+    if idle and (flight.loose or turn.now - flight.at < RESERVATION):
         return
-    makes = json.loads(flight.makes) if final else []
-    made = [key for make in makes for key in objects_made(Plan(turn.settings, turn.budget), *make)]
+    assumed = reported or (final and bool(flight.loose))
+    written = {change.before.key for change in changes if change.now.size or not change.now.exists}
+    over = [item for item in pending if final or is_over(item, assumed, item.key in written)]
     twins = twins_of(turn, actor, changes)
     loss = loss_after(turn, flight, changes)
     saved = loss.paths()
@@ -5268,25 +5484,24 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
             for change in changes:
                 turn.drop_copy(change.copy)
             return  # the same event came through another door
-        assumed = reported or (final and flight.loose)
-        for item in pending if assumed else ():
-            if item.how == READ and not (failed and item.digest == ABSENT):
-                record_read(turn, actor, item)
-            elif item.how not in FILE_HOWS and not (failed and item.last):
-                record_other(turn, actor, flight, item)
+        if assumed:
+            record_unseen(turn, flight, pending, failed)
         for change in changes:
             record_change(turn, actor, change)
         for key in made:
-            ledger.put(Deed(key=key, actor=actor.id, mark=ledger.tick(), at=turn.now))
+            if not ledger.find(Deed, "key = ?", key):  # or another call made it while this one ran
+                ledger.put(Deed(key=key, actor=actor.id, mark=ledger.tick(), at=turn.now))
         announced = tell_of_changes(turn, actor, changes, loss.id, saved)
         tell_of_twins(turn, actor, twins)
+        for item in over:
+            ledger.drop(Claim, "key = ? AND actor = ? AND NOT firm", item.key, flight.actor)
         if final:
             land(turn, flight)
         else:
-            fly_on(turn, flight, [item for item in pending if not assumed or item.how in FILE_HOWS[1:]], changes)
+            flight.makes = "[]" if made else flight.makes
+            fly_on(turn, flight, sorted(set(pending) - set(over), key=lambda item: item.key), changes)
     if saved:
-        changed = {change.now.path for change in changes}
-        loss.trim({item.path for item in pending if final and item.saved and item.path not in changed}, announced)
+        loss.trim({item.path for item in over if item.saved} - {change.now.path for change in changes}, announced)
     if any(key.startswith(COMMIT) for key in made):
         close_committed(turn, ledger.find(Work, "checkout = ? AND open = 1", flight.checkout))
 
@@ -5296,8 +5511,11 @@ def loss_after(turn: Turn, flight: Flight, changes: Sequence[Change]) -> Loss:
     loss = Loss(turn.home, flight.loss)
     if flight.loss:
         loss.load()
-    newest = (next((work for work in change.destroyed if work is not change.mine), None) for change in changes)
-    lost = [work for work in newest if work and work.copy]
+    lost = []
+    for change in changes:
+        theirs = [work for work in change.destroyed if work is not change.mine]
+        if theirs and theirs[0].copy:  # the newest
+            lost.append(theirs[0])
     later = {work.path for work in lost if work.tick > flight.tick}  # written while the call waited for permission
     if later & loss.paths():
         loss.trim(later, False)
@@ -5308,8 +5526,6 @@ def loss_after(turn: Turn, flight: Flight, changes: Sequence[Change]) -> Loss:
 
 
 def land(turn: Turn, flight: Flight) -> None:
-    for item in pending_of(flight):
-        turn.ledger.drop(Claim, "key = ? AND actor = ? AND NOT firm", item.key, flight.actor)
     if flight.opaque:
         turn.ledger.update(flight, due=0, ended=turn.disk_time, pending="[]", makes="[]", why="")
     else:
@@ -5321,7 +5537,10 @@ def fly_on(turn: Turn, flight: Flight, pending: Sequence[Pending], changes: Sequ
     for change in changes:
         vars(change.before).update(stamp=change.now.stamp, digest=change.now.digest, saved="")
     set_pending(flight, pending)
-    flight.due = turn.now + MINUTE if changes or not flight.loose else turn.now
+    keeps_changing = not set(pending).isdisjoint(change.before for change in changes)
+    flight.due = turn.now + MINUTE if keeps_changing or not flight.loose else turn.now
+    if flight.loose and not pending and flight.makes == "[]":  # nothing is left to look for until it is given up
+        flight.due = flight.at + turn.settings.ttl
     turn.ledger.put(flight)
 
 
@@ -5356,7 +5575,7 @@ def twins_of(turn: Turn, actor: Actor, changes: Sequence[Change]) -> list[tuple[
     return [
         (change, work)
         for change in changes
-        if change.before.mark and change.checkout and os.path.isdir(change.checkout.common + "/worktrees")
+        if change.before.claims and change.checkout and os.path.isdir(change.checkout.common + "/worktrees")
         for work in turn.ledger.find(Work, where, twin_of(change.checkout, change.now.path), change.before.key)
         if work.actor not in (actor.id, actor.parent)
         and is_live(turn, turn.actor(work.actor))
@@ -5384,8 +5603,10 @@ def try_to_settle(turn: Turn, flight: Flight, final: bool) -> None:
 
 def settle_overdue(turn: Turn) -> None:
     """Any actor's calls for which no end has been reported: in the background, cut off by a crash, or just slow."""
-    for flight in turn.ledger.find(Flight, "due > 0 AND due <= ? LIMIT 50", turn.now):
-        over = turn.now - flight.at > (turn.settings.ttl if flight.loose else DAY)
+    for flight in turn.ledger.find(Flight, "due > 0 AND due <= ?", turn.now):
+        if turn.budget.seconds() < 1:
+            return
+        over = turn.now >= flight.at + (turn.settings.ttl if flight.loose else DAY)
         try_to_settle(turn, flight, final=over or bool(turn.actor(flight.actor).fate))
 
 
@@ -5404,6 +5625,11 @@ WATCHED = 8  # at each event: this many of the newest files, and as many more in
 
 def changed_keys(stamps: Iterable[tuple[str, str, str, int]]) -> list[str]:
     return list(dict.fromkeys(key for key, path, stamp, _ in stamps if stamp_of(status_of(path)) != stamp))
+
+
+def author_of(flights: Sequence[Flight], owner: int) -> Flight | None:
+    """Of the calls that were running, that of the file's owner is the likelier cause."""
+    return min(flights, key=lambda flight: (flight.loose, flight.actor != owner), default=None)
 
 
 def watch(turn: Turn) -> None:
@@ -5459,7 +5685,7 @@ def changed_among(work: dict[str, list[Work]]) -> list[str]:
 
 
 class Finding:
-    """A file that is not as the newest work on it left it."""
+    """A file that is not as the newest work on it left it. Making one probes its writers' processes."""
 
     def __init__(self, turn: Turn, rows: list[Work]) -> None:
         self.rows, self.work = rows, max(rows, key=lambda work: work.tick)
@@ -5537,7 +5763,8 @@ def record_finding(turn: Turn, finding: Finding) -> None:
             mode = now.mode if now.exists and not finding.altered else row.mode
             ledger.update(row, stamp=now.stamp, mode=mode, kept=int(row.kept or finding.saves))
     if author:
-        record_write(turn, author, work.key, now, ledger.tick())
+        unsure = finding.flight and finding.flight.background
+        record_write(turn, author, work.key, now, ledger.tick(), QUIET if unsure else "")
     if finding.own and not finding.destroyed:
         turn.drop_copy(work.copy)
         ledger.update(work, copy=keep_version(turn.home, now), digest=now.digest, size=now.size, added="", kept=0)
@@ -5594,21 +5821,25 @@ def service_parts(turn: Turn, whole: Effect) -> list[str]:
 
 
 def thinned(turn: Turn, effects: list[Effect]) -> list[Effect]:
-    """Of the many files that git may change, only those that somebody knows matter."""
+    """Of the many files that git may change, those that somebody knows come first, and few others are kept."""
     keys = [effect.key for effect in effects]
     known = {*turn.ledger.by_key(View, keys), *turn.ledger.by_key(Work, keys)}
     claimed = {claim.key for claim in turn.ledger.find(Claim, "manual = 1 AND until > ?", turn.now)}
     effects.sort(key=lambda effect: effect.key not in known and claimed.isdisjoint(keys_around(effect.key)))
-    return [effect for at, effect in enumerate(effects) if at < SMALL_FOLDER or effect.key in known or not effect.swept]
+    return [effect for at, effect in enumerate(effects) if at < MAX_UNKNOWN or effect.key in known or not effect.swept]
 
 
 def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
     def is_shared(checkout: Checkout) -> bool:
-        deeds = turn.ledger.find(Deed, "key = ? AND actor != ?", "checkout:" + key_of(checkout.root), turn.me.id)
+        deeds = turn.ledger.find(Deed, "key = ? AND actor != ?", checkout.key(), turn.me.id)
         writers = (turn.actor(deed.actor) for deed in deeds)
         return any(is_live(turn, turn.actor(writer.parent or writer.id)) for writer in writers)
 
-    play_git(plan, is_shared)
+    plan.later = ONCE if plan.background else NEVER  # it is not known which part a git command or a sweep is in
+    try:
+        play_git(plan, is_shared)
+    except Unchecked as error:  # the rest of the call is still judged
+        log_fault(turn.settings, error)
     for sweep in plan.sweeps:
         for effect in spread(turn, sweep):
             add_effect(plan, effect)
@@ -5617,7 +5848,7 @@ def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
             part = plan.effects.setdefault((key, whole.row), Effect(whole.how, key, key))
             part.row, part.position, part.manager = whole.row, whole.position, whole.manager
     effects = list(plan.effects.values())
-    return thinned(turn, effects) if len(effects) > SMALL_FOLDER else effects
+    return thinned(turn, effects) if len(effects) > MAX_UNKNOWN else effects
 
 
 def writes_file(effect: Effect) -> bool:
@@ -5681,12 +5912,11 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
     pending: dict[str, Pending] = {}
     for effect in sorted((e for e in effects if e.how != TOUCH), key=lambda e: e.how in DESTROYS):
         item = pending.setdefault(effect.key, facts.before.get(effect.key) or Pending(key=effect.key, path=effect.path))
-        item.how, item.mark = effect.how, item.mark or int(effect.claims)
+        item.how, item.claims = effect.how, item.claims or effect.claims
         if writes_file(effect):
-            unseen = unseen_change(effect.key, facts) if item.digest != ABSENT else ""
-            for flight in own_commands_at(turn, effect.path) if unseen else ():
-                unseen = QUIET if flight.background and unseen else ""  # which may as well have been an editor
-            item.saved, item.outside = reason_to_save(effect, facts, unseen) or item.saved, unseen == OUTSIDE
+            unseen = unseen_in(turn, effect, facts)
+            item.saved, item.later = reason_to_save(effect, facts, unseen) or item.saved, max(item.later, effect.later)
+            item.unread = OUTSIDE if (unseen, effect.how) == (OUTSIDE, EDIT) else QUIET if item.later else ""
         else:
             item.last, item.manager = effect.position == plan.programs, effect.manager
         item.added = words_added(call)
@@ -5701,10 +5931,14 @@ def words_added(call: Call) -> str:
     return b" ".join(word[:99] for word in sorted(words_in(new) - words_in(old), key=len)[-8:]).decode()
 
 
-def own_commands_at(turn: Turn, path: str) -> list[Flight]:
-    """The session's calls that were running when the file last changed."""
-    flights = running_at(turn, Version(path, 0).changed, "", turn.me.id)
-    return [flight for flight in flights if turn.actor(flight.actor).session == turn.me.session]
+def unseen_in(turn: Turn, effect: Effect, facts: Facts) -> str:
+    """A change is no news if the session's own command made it. Beside one in the background, so may an editor have."""
+    unseen = unseen_change(effect.key, facts) if facts.before[effect.key].digest != ABSENT else ""
+    flights = running_at(turn, Version(effect.path, 0).changed, "", turn.me.id) if unseen else []
+    own = [flight for flight in flights if turn.actor(flight.actor).session == turn.me.session]
+    if not own:
+        return unseen
+    return QUIET if all(flight.background for flight in own) else ""
 
 
 def reads_of(turn: Turn, plan: Plan) -> Iterator[Pending]:
@@ -5731,8 +5965,8 @@ def reserve(turn: Turn, flight: Flight, pending: Sequence[Pending], facts: Facts
         claims = facts.claims.get(item.key, [])
         own = next((claim for claim in claims if claim.actor == me.id and claim.until > turn.now), None)
         if item.how == READ:
-            item.mark = tick
-        elif item.mark:
+            item.tick = tick
+        elif item.claims:
             item.mark = own.mark if own else tick
             take_over(turn, me, claims)
             if not own:
@@ -5750,7 +5984,10 @@ def own_files(turn: Turn, conflicts: Iterable[Conflict]) -> dict[str, bool]:
     if not checkout or not rows:
         return {}
     repo = Repo(checkout, Plan(turn.settings, turn.budget))
-    changed = {**dict.fromkeys(repo.dirty(), False), **dict.fromkeys(repo.untracked(), True)}
+    try:
+        changed = {**dict.fromkeys(repo.dirty(), False), **dict.fromkeys(repo.untracked(), True)}
+    except Unchecked:  # the denial does without the list
+        return {}
     names = {work.path: checkout.name_of(work.path) for work in rows if work.path not in taken}
     return {path: changed[name] for path, name in names.items() if name in changed}
 
@@ -5821,7 +6058,7 @@ def judge(
     me = turn.me
     fingerprint = call.fingerprint() if facts.told else ""
     fresh, heard = decide(effects, facts, fingerprint)
-    if fresh and paused_for(turn.ledger.state(), turn.now):
+    if fresh and turn.ledger.state().paused_for(turn.now):
         return Verdict(), fresh + heard
     if fresh and turn.settings.mode == "deny":
         remember(turn, fresh, call.fingerprint())
@@ -5835,10 +6072,6 @@ def judge(
     if behind:
         queue_note(turn, me, worded("stale", me, [conflict.path for conflict in behind], behind[0].other))
     return Verdict(), fresh + heard
-
-
-def paused_for(state: State, now: float) -> float:
-    return max(0.0, state.paused + state.pause - now)
 
 
 def save_first(turn: Turn, flight: Flight, pending: Sequence[Pending]) -> None:
@@ -6140,58 +6373,8 @@ def with_ledger(settings: Settings, ledger: Ledger, budget: Budget, work: Callab
 
 
 # ======================================================================================================================
-# Hosts: from a payload to a Call, and from a Verdict to a reply
+# Payloads: from a payload to a Call, and from a Verdict to a reply
 # ======================================================================================================================
-
-CLAUDE_EVENTS = {
-    "SessionStart": BEGIN, "UserPromptSubmit": PROMPT, "PreToolUse": BEFORE, "PostToolUse": AFTER,
-    "PostToolUseFailure": AFTER, "PostToolBatch": BATCH, "SubagentStop": AGENT_END, "SessionEnd": END,
-}  # fmt: skip
-
-
-class Host:
-    """`hears` names the events whose added context reaches the model. `tools` matches the tools that may write.
-    `settings` is the file that `install` changes, and `after` is what the person must do then."""
-
-    def __init__(
-        self, events: dict[str, str], hears: str, tools: str = "", reader: str = "", settings: str = "", after: str = ""
-    ) -> None:
-        self.events, self.hears, self.tools, self.reader = events, hears.split(), tools, reader
-        self.settings, self.after = settings, after
-
-
-HOSTS = {
-    "claude": Host(
-        CLAUDE_EVENTS,
-        hears="SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure PostToolBatch",
-        tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|mcp__.*",
-        reader="Read",
-        settings=".claude/settings.json",
-        after="Restart running sessions to be sure that they load it.",
-    ),
-    "codex": Host(
-        {"SessionStart": BEGIN, "UserPromptSubmit": PROMPT, "PreToolUse": BEFORE, "PostToolUse": AFTER,
-         "Stop": PROMPT, "SubagentStop": AGENT_END, "SessionEnd": END},
-        hears="SessionStart UserPromptSubmit PreToolUse PostToolUse",
-        tools="apply_patch|Bash|mcp__.*",
-        settings=".codex/hooks.json",
-        after="Codex runs a hook only once you approve it: start Codex, type /hooks, and approve these.",
-    ),
-    "gemini": Host(
-        {"SessionStart": BEGIN, "BeforeAgent": PROMPT, "BeforeTool": BEFORE, "AfterTool": AFTER, "SessionEnd": END},
-        hears="SessionStart BeforeAgent AfterTool",
-        tools="write_file|replace|run_shell_command|mcp_.*",
-        reader="read_file",
-        settings=".gemini/settings.json",
-        after="Restart Gemini CLI. It loads a project's hooks only in a folder that you have trusted.",
-    ),
-    "cursor": Host(
-        {**CLAUDE_EVENTS, **{name[0].lower() + name[1:]: event for name, event in CLAUDE_EVENTS.items()},
-         "beforeSubmitPrompt": PROMPT},
-        hears="sessionStart SessionStart postToolUse PostToolUse",
-    ),
-    "other": Host({}, hears=""),  # one that loaded Claude Code's hooks unasked, and whose contract is not known
-}  # fmt: skip
 
 
 def parsed(data: bytes) -> Any:
@@ -6226,7 +6409,7 @@ def call_from(payload: dict[str, Any], host: str) -> Call | None:
     call = Call(host, HOSTS[host].events[name], session, absolute(re.sub("^/(?=.:)", "", cwd) if WINDOWS else cwd, ""))
     call.agent = text_in(payload, "agent_id") and checked_id(text_in(payload, "agent_id"))
     call.tool, call.id = text_in(payload, "tool_name")[:300], text_in(payload, "tool_use_id")[:200]
-    call.hears, call.cleared = name in HOSTS[host].hears, payload.get("source") == "clear"
+    call.hears, call.cleared = name in HOSTS[host].hears.split(), payload.get("source") == "clear"
     given, response, context = payload.get("tool_input"), payload.get("tool_response"), payload.get("mcp_context")
     if isinstance(given, str) and given.startswith("{"):  # as the server gets it
         given = parsed(given.encode("utf-8", "surrogatepass"))
@@ -6336,10 +6519,7 @@ def settings_path(host: str, scope: str) -> str:
     if scope == "project":
         checkout = checkout_of(real_path(os.getcwd()))
         return os.path.join(checkout.root if checkout else os.getcwd(), HOSTS[host].settings)
-    folder, name = os.path.split(HOSTS[host].settings)
-    moved = os.environ.get({"claude": "CLAUDE_CONFIG_DIR", "codex": "CODEX_HOME"}.get(host, "?"))
-    home = (host == "gemini" and os.environ.get("GEMINI_CLI_HOME")) or "~"
-    return os.path.expanduser(os.path.join(moved or os.path.join(home, folder), name))
+    return os.path.join(settings_folder(host), os.path.basename(HOSTS[host].settings))
 
 
 def load_settings(path: str) -> tuple[str, dict[str, Any]]:
@@ -6402,7 +6582,7 @@ def rewired(path: str, value: dict[str, Any], block: dict[str, list[dict[str, An
         present = before.get(event, [])
         is_right = all(group in present for group in groups) and len(present) == len(hooks[event]) + len(groups)
         hooks[event] = present if is_right else hooks[event] + groups
-    if hooks == value.get("hooks", {}):
+    if hooks == before:
         return value
     return {name: item for name, item in {**value, "hooks": hooks}.items() if name != "hooks" or hooks}
 
@@ -6444,24 +6624,23 @@ def wiring_report() -> Iterator[str]:
         try:
             value = load_settings(path)[1]
         except (Refusal, OSError) as error:
-            yield f"{HOST_NAMES[host]}: {error}"
+            yield f"{HOSTS[host].title}: {error}"
             continue
         plugins = value.get("enabledPlugins")
         if isinstance(plugins, dict) and any(
             on and name.startswith("collision-guard@") for name, on in plugins.items()
         ):
-            yield f"{HOST_NAMES[host]}: as a plugin, in {path}"
+            yield f"{HOSTS[host].title}: as a plugin, in {path}"
         if unwired(value.get("hooks", {})) != value.get("hooks", {}):
-            yield f"{HOST_NAMES[host]}: by hand, in {path}"
+            yield f"{HOSTS[host].title}: by hand, in {path}"
         if value.get("disableAllHooks") is True:
-            yield f"{HOST_NAMES[host]}: disableAllHooks in {path} turns every hook off"
+            yield f"{HOSTS[host].title}: disableAllHooks in {path} turns every hook off"
 
 
 # ======================================================================================================================
 # Board: who is on what, as data and as a page
 # ======================================================================================================================
 
-RESUME = {"claude": "claude --resume", "codex": "codex resume", "gemini": "gemini --resume"}
 COLOURS = {"working": "32", "idle": "33", "crashed": "31", "ended": "2", "bold": "1", "dim": "2"}
 WIDTH = 80
 
@@ -6487,7 +6666,7 @@ def board_of(turn: Turn, everyone: bool) -> dict[str, Any]:
         for deed in stopped_services(turn)
     ]
     return {
-        "now": turn.now, "mode": turn.settings.mode, "paused_for": paused_for(turn.ledger.state(), turn.now),
+        "now": turn.now, "mode": turn.settings.mode, "paused_for": turn.ledger.state().paused_for(turn.now),
         "bad_settings": turn.settings.bad, "stopped_services": services,
         "sessions": sessions,
     }  # fmt: skip
@@ -6497,7 +6676,7 @@ def board_entry(turn: Turn, actor: Actor, claims: Sequence[Claim]) -> dict[str, 
     checkout = turn.checkout(actor.checkout)
     home, slash, rest = with_tilde(actor.origin).partition("/")
     folder = f"~/{shell_word(rest)}" if home == "~" and slash else shell_word(actor.origin)
-    resume = f"cd {folder} && {RESUME.get(actor.host)} {shell_word(actor.session)}"
+    command = host_row(actor.host).resume if actor.fate else ""
     return {
         "id": actor.session,
         "agent": actor.agent or None,
@@ -6508,7 +6687,7 @@ def board_entry(turn: Turn, actor: Actor, claims: Sequence[Claim]) -> dict[str, 
         "folder": actor.checkout or actor.cwd,
         "branch": (checkout.branch() if checkout else "") or None,
         "last_activity": actor.at,
-        "resume": resume if actor.fate and actor.host in RESUME else None,
+        "resume": f"cd {folder} && {command} {shell_word(actor.session)}" if command else None,
         "claims": [
             {
                 "key": claim.path,
@@ -6550,7 +6729,7 @@ def session_lines(entry: dict[str, Any], now: float, most: int, paint: Callable[
     state, claims = entry["state"], entry["claims"]
     name = "you, at a terminal" if entry["host"] == PERSON else entry["name"]
     name = f"{name} › {entry['agent'][:8]}" if entry["agent"] else name
-    host = "subagent" if entry["agent"] else HOST_NAMES.get(entry["host"], "")
+    host = "subagent" if entry["agent"] else host_row(entry["host"]).title
     mark = paint(state, "●" if state in ("working", "idle") else "○")
     active = ago(entry["last_activity"], now)
     yield f"  {mark} {paint('bold', fitted(name, 30))} {host:12} {paint(state, f'{state:8}')} {active}"
@@ -6700,9 +6879,8 @@ def hooks_last_run(settings: Settings) -> Iterator[str]:
         door, _, event = rest.partition(" ")
         if event:
             moment = os.stat(f"{settings.home}/ran/{name}").st_mtime
-            runs.setdefault(f"{HOST_NAMES.get(host, host)}, {door} hooks:", []).append(
-                f"  {event:10} {ago(moment, time.time())}"
-            )
+            title = f"{host_row(host).title or host}, {door} hooks:"
+            runs.setdefault(title, []).append(f"  {event:10} {ago(moment, time.time())}")
     for title, lines in runs.items():
         yield from (title, *lines)
 
@@ -6788,31 +6966,42 @@ def named_session(turn: Turn, name: str, agent: str = "") -> Actor | None:
     return next((actor for actor in actors if name in (actor.session, actor.alias, name_of(actor))), None)
 
 
+def call_as(request: Request, host: str, session: str, pid: int = 0) -> Call:
+    call = Call(host, PROMPT, session, request.cwd)
+    call.pid, call.agent = pid, "" if request.given.get("agent") is None else checked_id(request.given["agent"])
+    return call
+
+
+def session_in(turn: Turn, pids: Iterable[int]) -> Actor | None:
+    """The running session of the first of these processes that has one."""
+    for pid in pids:
+        actors = turn.ledger.find(Actor, "fate = '' AND pid = ? AND agent = '' ORDER BY at DESC", pid)
+        if actors and is_running(turn, actors[0]) is not False:
+            return actors[0]
+    return None
+
+
 def identify(turn: Turn, request: Request) -> tuple[Call, str]:
     """The caller, as a call that could have come from it, and how that was found out."""
-
-    def call_as(actor: Actor | None, host: str = "other", session: str = "", agent: str = "") -> Call:
-        call = Call(actor.host if actor else host, PROMPT, actor.session if actor else session, request.cwd)
-        call.pid, call.agent = actor.pid if actor else claude_pid() if host == "claude" else 0, agent
-        return call
-
-    agent = "" if request.given.get("agent") is None else checked_id(request.given["agent"])
-    named = request.given.get("session"), os.environ.get("COLLISION_GUARD_SESSION") or None
-    for name, source in zip(() if request.pid else named, ("--session", "COLLISION_GUARD_SESSION")):
-        if name is not None:
-            return call_as(named_session(turn, checked_id(name)), session=name, agent=agent), source
-    variables = {"claude": "CLAUDE_CODE_SESSION_ID", "codex": "CODEX_SESSION_ID", "gemini": "GEMINI_CLI"}
-    hosts = [host for host, name in variables.items() if os.environ.get(name) and not request.pid]
-    if len(hosts) != 1 or hosts == ["gemini"]:  # with one host inside another, the nearer process decides
-        for pid in [request.pid] if request.pid else (process.pid for process in ancestors()):
-            actors = turn.ledger.find(Actor, "fate = '' AND pid = ? AND agent = '' ORDER BY at DESC", pid)
-            if actors and is_running(turn, actors[0]) is not False:
-                return call_as(actors[0], agent=agent), "process tree"
-    for host in (host for host in hosts if host != "gemini"):
-        return call_as(None, host, checked_id(os.environ[variables[host]]), agent), variables[host]
     if request.pid:
-        raise Refusal("this session is not known to the guard yet: are its hooks turned off?")
-    return call_as(None, PERSON, PERSON, agent), PERSON
+        actor = session_in(turn, [request.pid])
+        if not actor:
+            raise Refusal("this session is not known to the guard yet: are its hooks turned off?")
+        return call_as(request, actor.host, actor.session, actor.pid), "process tree"
+    named = request.given.get("session"), os.environ.get("COLLISION_GUARD_SESSION") or None
+    for name, source in zip(named, ("--session", "COLLISION_GUARD_SESSION")):
+        if name is not None:
+            actor = named_session(turn, checked_id(name)) or Actor(host="other", session=name)
+            return call_as(request, actor.host, actor.session, actor.pid), source
+    hosts = [name for name, host in HOSTS.items() if os.environ.get(host.session)]
+    if len(hosts) != 1 or os.environ.get("GEMINI_CLI"):  # with one host inside another, the nearer process decides
+        actor = session_in(turn, (process.pid for process in ancestors()))
+        if actor:
+            return call_as(request, actor.host, actor.session, actor.pid), "process tree"
+    if not hosts:
+        return call_as(request, PERSON, PERSON), PERSON
+    variable, pid = HOSTS[hosts[0]].session, claude_pid() if hosts[0] == "claude" else 0
+    return call_as(request, hosts[0], checked_id(os.environ[variable]), pid), variable
 
 
 def asker(turn: Turn, request: Request, call: Call) -> Actor | None:
@@ -6826,7 +7015,7 @@ def caller(turn: Turn, request: Request) -> Actor:
     call = identify(turn, request)[0]
     turn.me = asker(turn, request, call) or arrive(turn, call, call.agent)
     turn.actors[turn.me.id] = turn.me
-    call.cwd = turn.me.cwd if turn.me.cwd and call.host in HOST_NAMES else request.cwd
+    call.cwd = turn.me.cwd if turn.me.cwd and host_row(call.host).title else request.cwd
     follow(turn, call)
     request.cwd = turn.me.cwd if request.pid else request.cwd
     return turn.me
@@ -6840,7 +7029,7 @@ def caller(turn: Turn, request: Request) -> Actor:
 def overlapping(turn: Turn, key: str) -> list[Claim]:
     """The unexpired claims on this key, above it and beneath it."""
     around = turn.ledger.by_key(Claim, keys_around(key), "until > ?", turn.now)
-    beneath = turn.ledger.beneath(Claim, key, "until > ?", turn.now) if len(keys_around(key)) > 1 or key == "/" else []
+    beneath = turn.ledger.beneath(Claim, key, "until > ?", turn.now) if has_parts(key) else []
     return [*(claim for claims in around.values() for claim in claims), *beneath]
 
 

@@ -441,6 +441,9 @@ PORTABLE = [
     ("cmd='rm a.txt'; echo \"$cmd\"", ""),
     ("jq '.old > 1' src/data.json", ""),
     ("sort -k2 -t, a.txt | uniq -d", ""),
+    ('d=$(mktemp -d); cd "$d"; echo x > a.txt', ""),
+    ('here=$PWD; cd "$(mktemp -d)" && echo x > "$here/a.txt"', "replace a.txt"),
+    ("git init -q made && cp made/.git/HEAD a.txt && rm -rf made", "replace a.txt"),
     ('d=$(mktemp -d) && cp -r src "$d" && cd "$d" && rm -rf src', ""),
     ("cp -i a.txt b.txt < /dev/null", ""),
     ("find . -name '*.orig' -o -name '*.rej' | xargs rm -f", ""),
@@ -498,6 +501,8 @@ GNU = [
 ]
 
 NOT_RUN = [
+    ("ruby report.rb -i a.txt", ""),
+    ("perl report.pl -i a.txt", ""),
     # macOS spelling
     ("sed -i '' 's/old/new/' a.txt", "edit a.txt"),
     ('sed -i "" -e s/old/new/ a.txt b.txt', "edit a.txt b.txt"),

@@ -531,3 +531,11 @@ def test_a_running_subagent_goes_with_its_session(w, how):
     parent.subagent().edit(PAY)
     getattr(parent, how)()
     assert other.edit(PAY).silent
+
+
+def test_a_denial_names_the_files_of_every_holder(w):
+    *holders, caller = w.sessions(7)
+    for number, holder in enumerate(holders):
+        holder.write(f"part{number}.txt")
+    denial = caller.bash("sed -i s/a/b/ part*.txt", run=False).denial
+    assert all(f"part{number}.txt" in denial for number in range(6))

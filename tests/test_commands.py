@@ -519,3 +519,11 @@ def test_claiming_again_renews_the_claim_and_does_not_warn_others_again(w):
     assert "second reason" in w.session().edit(PAY).denial
     assert not b.retry().denial
     assert "lapsed" not in news(a)
+
+
+@pytest.mark.parametrize(("part", "whole"), [("service:shop/db", "service:shop"), ("/srv/shop/db.py", "/srv")])
+def test_a_claim_is_refused_over_what_a_peer_holds_beneath_it(w, part, whole):
+    a, b = w.sessions(2)
+    assert a.guard("claim", part).returncode == 0
+    assert "nothing was claimed" in b.guard("claim", whole).stderr
+    assert b.guard("claim", whole + "-other").returncode == 0

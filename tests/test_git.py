@@ -806,3 +806,46 @@ def test_after_any_history_the_work_at_stake_is_what_git_calls_changed(w, seed):
         present = [name for name in changed if (w.root / name).exists()]
         unsaved = {name for name in present if w.text(name) != w.sh(f"git show HEAD:{name}", check=False).stdout}
         assert unsaved <= set(named(ask(a, "git stash -u").denial, names)) <= changed, "; ".join(steps)
+
+
+@pytest.mark.parametrize("ending", ["PostToolBatch", "PostToolUse"])
+def test_a_commit_made_while_another_call_waits_is_not_that_calls(w, ending):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.edit(CART)
+    call = {"tool_name": "Bash", "tool_input": {"command": f"git commit -qm a {PAY}"}, "tool_use_id": "waits"}
+    a.event("PreToolUse", **call)
+    b.bash(f"git commit -qm b {CART}")
+    a.event(ending, **call)
+    assert b.id in a.bash("git commit --amend -m x", run=False).denial
+    assert not b.bash("git commit -q --amend -m better").denial
+
+
+def test_a_commit_before_a_switch_is_credited_and_the_other_branchs_tip_is_not(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    a.bash(f"git commit -qm a {PAY} && git checkout -q feature")
+    assert not b.bash("git commit --amend -m x", run=False).denial
+    w.sh("git checkout -q main")
+    assert a.id in b.bash("git commit --amend -m x", run=False).denial
+
+
+@pytest.mark.parametrize("words", ["HEAD~1 HEAD", "feature", "feature...HEAD", f"HEAD -- {CART}"])
+def test_a_list_that_only_git_can_make_is_not_taken_for_an_empty_one(w, words):
+    a, b = w.sessions(2)
+    w.sh(f"echo x >> {CART}; git commit -qam cart; echo y >> {CART}; git add {CART}")
+    a.write("src/new.py")
+    assert not b.bash(f"ruff format $(git diff --name-only {words})", run=False).denial
+
+
+@posix
+def test_a_git_that_never_answers_costs_only_the_git_rules(tmp_path):
+    w = World(tmp_path)
+    try:
+        a, b = w.sessions(2)
+        a.edit(PAY)
+        w.script("git", "sleep 600; exit")  # a wrapper, whose child keeps the pipe open
+        assert PAY in b.bash(f"echo x > {PAY} && git add {PAY}", run=False).denial
+        assert "gave no answer" in w.faults()[0]
+    finally:
+        w.close()

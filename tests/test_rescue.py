@@ -6,6 +6,7 @@ import shlex
 import shutil
 import stat
 import sys
+import time
 
 import pytest
 from world import CART, LINES, PAY, restore_id
@@ -386,3 +387,31 @@ def test_what_is_written_while_the_destroying_call_waits_for_permission_is_what_
     b.retry()
     a.guard("restore", restore_id(news(a)))
     assert w.text("draft.md") == "precious\nand more\n"
+
+
+@pytest.mark.parametrize("person", ["echo x >> README.md; git commit -qam other", "git commit -qm other docs"])
+@pytest.mark.parametrize("packs", ["true", "git gc -q"])
+def test_a_commit_of_other_files_leaves_work_protected(w, person, packs):
+    a = w.session()
+    a.write("docs/notes.md", "precious\n")
+    w.sh(f"echo x >> 'docs/release notes.md'; export GIT_COMMITTER_DATE=@{int(time.time()) + 2}; {person}; {packs}")
+    w.sh("rm docs/notes.md")
+    w.guard("restore", restore_id(news(a)))
+    assert w.text("docs/notes.md") == "precious\n"
+
+
+def test_work_that_was_committed_and_then_packed_is_no_alarm(w):
+    a = w.session()
+    a.edit(PAY)
+    w.sh(f"GIT_COMMITTER_DATE=@{int(time.time()) + 2} git commit -qam mine; git gc -q; git checkout -q feature")
+    assert "gone" not in news(a)
+
+
+def test_a_conflict_resolved_in_a_rebase_is_committed(w):
+    w.sh(f"echo m >> {PAY}; git commit -qam m; git checkout -q feature; echo f >> {PAY}; git commit -qam f")
+    a = w.session()
+    a.bash("git rebase main")
+    a.write(PAY, LINES + "m\nresolved\n")
+    a.bash(f"git add {PAY} && GIT_EDITOR=true git rebase --continue")
+    w.sh("git checkout -q main")
+    assert "gone" not in news(a)

@@ -40,6 +40,8 @@ ROWS = [
     ("docker ps -a; docker logs web; docker inspect web; docker exec web stop", ""),
     ("docker image rm -f web; docker volume rm -f data; docker load -i web.tar", ""),
     ("docker stop $(docker ps -q)", ""),
+    ("docker --context prod stop web", ""),
+    ("DOCKER_CONTEXT=prod docker stop web", ""),
     ("docker -H ssh://example.invalid stop web", ""),
     ("DOCKER_HOST=ssh://example.invalid docker stop web", ""),
     ("podman stop web", "stop web"),
