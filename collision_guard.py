@@ -11,7 +11,7 @@ Reading    Shell syntax, Arguments, Shell words, Shell flow, Shell builtins, Fil
            Formatters, Inline code, List programs, Services, Program table, PowerShell, Git, Tool meaning
 Deciding   Liveness, Records, Rules, Ledger, Log, Rescue, Wording
 Acting     Actors, Settling, Watching, Checking, Upkeep, Events
-Doors      Payloads, Wiring, Board, Self-test, Requests, Commands, Server, Entry
+Doors      Payloads, Wiring, Board, Self-test, Requests, Sharing, Restoring, Commands, Server, Entry
 
 A command hook pays for every import on every tool call, so a module that only some calls need is imported where it
 is used, and no regular expression is compiled before it is needed.
@@ -159,6 +159,7 @@ class Call:
     agent = tool = id = ""
     pid = 0
     failed = False
+    detached = False  # its command runs in the background
     cleared = False  # the session takes the place of its process's earlier ones
     hears = True  # context sent in reply to this event reaches the model
     door = "command"  # or "server"; or "standby", which sees no reads and no ends of calls
@@ -204,7 +205,7 @@ class Plan:
         self.programs = 0
         self.folder = ""  # where its first opaque program runs
         self.makes: list[tuple[str, str]] = []  # COMMIT or STASH, and the checkout, for each command that may make one
-        self.asks = ""  # it runs one of the guard's own commands: the tool's name, or a checksum of the arguments
+        self.asks = ""  # a tool that matters though it changes no file, or a checksum of a guard command's arguments
 
 
 class Verdict:
@@ -274,7 +275,7 @@ HOSTS = {
         CLAUDE_EVENTS,
         title="Claude Code",
         hears="SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure PostToolBatch",
-        tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|mcp__.*",
+        tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|Agent|TaskStop|mcp__.*",
         reader="Read",
         session="CLAUDE_CODE_SESSION_ID",
         resume="claude --resume",
@@ -1722,8 +1723,9 @@ def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
         return run_program(sh.fork(), [*(line[2:].split() if line.startswith("#!") else ["sh"]), *words], stdin)
     if words[0] in sh.functions:
         return call_function(sh, words, stdin)
-    sh.plan.programs += 1
     run = Run(words, stdin)
+    if run.name not in ("echo", "printf", "true", "sleep"):  # which are never why a command fails
+        sh.plan.programs += 1
     program = program_for(sh, run)
     if program and run.words[-1:] in (["--help"], ["--version"]) and run.name not in ("echo", "printf"):
         return Output()
@@ -3829,8 +3831,8 @@ def play_git(plan: Plan, is_shared: Callable[[Checkout], bool]) -> None:
         play(repo, args)
 
 
-def objects_made(plan: Plan, makes: Sequence[list[str]], began: int) -> list[str]:
-    """The keys of the newest commits and stash entries that were stored since the disk time `began`."""
+def objects_made(plan: Plan, makes: Sequence[list[str]], began: int, is_taken: Callable[[str], bool]) -> list[str]:
+    """Keys of the newest commits and stash entries stored since the disk time `began`, those with no maker first."""
     keys = []
     for kind, root in {(kind, root) for kind, root in makes}:
         checkout = checkout_of(root)
@@ -3843,8 +3845,8 @@ def objects_made(plan: Plan, makes: Sequence[list[str]], began: int) -> list[str
             continue
         repo = Repo(checkout, plan)
         names = repo.stashes() if kind == STASH else repo.git("rev-list", "-g", "-n", "50", "HEAD", "--").split()
-        names = [name for name in dict.fromkeys(names) if checkout.stored_since(name, began)]
-        keys += [f"{kind}:{name}" for name in names[: makes.count([kind, root])]]
+        new = [f"{kind}:{name}" for name in dict.fromkeys(names) if checkout.stored_since(name, began)]
+        keys += sorted(new, key=is_taken)[: makes.count([kind, root])]
     return keys
 
 
@@ -3853,6 +3855,7 @@ def objects_made(plan: Plan, makes: Sequence[list[str]], began: int) -> list[str
 # ======================================================================================================================
 
 SHELL, POWERSHELL, PATCH = "shell", "powershell", "patch"
+DELEGATE, DISMISS = "Agent", "TaskStop"  # the tools that start and stop a subagent
 TOOLS = {
     "Read": READ, "read_file": READ,
     "Edit": EDIT, "MultiEdit": EDIT, "NotebookEdit": EDIT, "replace": EDIT,
@@ -3902,9 +3905,11 @@ def read_call(call: Call, plan: Plan) -> None:
         add_file(plan, kind, absolute(path, call.cwd), follow=kind != REMOVE)
     elif kind:
         cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir") or ".", call.cwd)
-        if call.tool == "Monitor" or True in (given.get("run_in_background"), given.get("is_background")):
+        if call.detached:
             plan.background, plan.later = True, ONCE
         read_command(new_shell(plan, cwd.removesuffix("/.") or cwd), kind, text_in(given, "command"))
+    elif call.tool in (DELEGATE, DISMISS):
+        plan.asks = call.tool
     elif call.tool.startswith("mcp__"):
         server, _, tool = call.tool[5:].partition("__")
         read_mcp_call(new_shell(plan, call.cwd), server, tool, given)
@@ -4194,6 +4199,7 @@ class Work(Row):
     digest: str = ""
     earlier: str = ""  # digests from before the actor's writes, the first one first
     added: str = ""  # some words that the last edit brought in
+    removed: str = ""  # and some that it took out
     copy: str = ""  # a name in versions/
     size: int = 0
     mode: int = 0
@@ -4215,6 +4221,7 @@ class Flight(Row):
     background: int = 0
     loose: int = 0  # no event will say when it ends
     opaque: int = 0
+    switches: int = 0  # its text moves HEAD
     checkout: str = ""
     asks: str = ""  # Plan.asks
     why: str = ""
@@ -4236,6 +4243,8 @@ class Pending(Row):
     tick: int = 0  # of a read
     saved: str = ""  # why a copy was made first: PEERS, LEFT, OUTSIDE or QUIET
     added: str = ""
+    removed: str = ""
+    unseen: str = ""  # OUTSIDE or QUIET if the caller has not seen this version
     unread: str = ""  # what its view's field of that name becomes if it is written
     later: int = NEVER
     manager: str = ""
@@ -4457,7 +4466,8 @@ def reason_to_save(effect: Effect, facts: Facts, unseen: str) -> str:
         return PEERS
     for work in rows:
         if work.actor != facts.me.id and unseen != OUTSIDE:
-            return QUIET if work.actor in facts.live or not work.checkout else LEFT
+            rewritten = effect.how == REPLACE and not unseen  # by a caller that has read it
+            return QUIET if work.actor in facts.live or not work.checkout or rewritten else LEFT
     return unseen if effect.row == HELD else QUIET if effect.row == DISCARD else ""
 
 
@@ -4465,10 +4475,15 @@ def words_in(data: bytes) -> set[bytes]:
     return set(re.findall(rb"\w+", data[:MB].lower()))
 
 
-def is_overwritten(written: bytes, added: str, present: bytes) -> bool:
-    """A formatter keeps a file's words, and a person's touch keeps most. A stale buffer lacks all the new ones."""
-    before, after, new = words_in(written), words_in(present), words_in(added.encode())
-    return len(before & after) * 2 < len(before) or bool(new and new <= before and not new & after)
+def is_overwritten(written: bytes, work: Work, present: bytes) -> bool:
+    """A formatter keeps a file's words, and a person's touch keeps most. A stale buffer lacks all that the last edit
+    brought in, and has what it took out."""
+    before, after, new = words_in(written), words_in(present), words_in(work.added.encode())
+    if len(before & after) * 2 < len(before):
+        return True
+    if not new or not new <= before or new & after:
+        return False
+    return all(present.lower().count(word) > written.lower().count(word) for word in work.removed.encode().split())
 
 
 # ======================================================================================================================
@@ -4506,7 +4521,7 @@ class Ledger:
         self.home, self.path = home, home + "/ledger.sqlite"
         self.connection: sqlite3.Connection | None = None
         self.inode = 0
-        self.looked_out = 0  # the actor whose files this process looked at in its last event
+        self.just_ran: dict[int, str] = {}  # by actor, the tool whose end was its last event in this process
         self.budget = Budget()
         self.afterwards: list[str] = []  # files to remove once the transaction holds
 
@@ -4896,7 +4911,7 @@ DENIALS = {
            "Use a checkout of your own: git worktree add ../NAME -b BRANCH"),
     REWRITE: ("It would change {files}, which {other} holds (since {ago}){why}.",
               "Wait for the holder, or use a worktree."),
-    STASH: ("{stash}", "Name the entry that you mean."),
+    STASH: ("{stash}", "Look at git stash list, and name the entry that you mean."),
     COMMIT: ("It would rewrite commit {files}, which {other} made {ago}.", "Make a new commit instead."),
     WORKTREE: ("{other} works in {files} (last active {ago}).", "Leave it until that session has ended."),
 }  # fmt: skip
@@ -4904,10 +4919,13 @@ DENIALS = {
 NOTES = {
     "stale": "{other} changed {files} since you last read it. Read it again before you rely on your copy.",
     "overwritten": "{other} wrote over your uncommitted work in {files}. Read it again before you go on.",
+    "edited": "{other} edited {files}, which holds your uncommitted work. Read it again before you go on.",
     "overwrote": "You took away the uncommitted work of {other} in {files}.",
     "blamed": "{files}, which {other} is working on, changed while your command ran. Check that you meant that.",
     "gone": "Your uncommitted work in {files} is gone: removed, overwritten or back as it was, and not by you. "
     "The user may have meant this, so ask before you restore it.",
+    "gone meanwhile": "Your uncommitted work in {files} is gone: removed, overwritten or back as it was. Your own "
+    "background command may have done that. If not, the user may have meant it, so ask before you restore it.",
     LEFT: "You discarded uncommitted work that an ended session left in {files}.",
     OUTSIDE: "You replaced {files}, which something outside any session, such as the user's editor, had changed "
     "since you read it.",
@@ -5267,7 +5285,8 @@ def follow(turn: Turn, call: Call) -> None:
     moved = False
     if checkout and root == me.checkout and branch and me.branch not in ("", branch) and call.event != BEGIN:
         flights = running_at(turn, Version(checkout.git_dir + "/HEAD").changed, "", me.id)
-        moved = [flight.actor for flight in flights if flight.checkout == root and not flight.background][:1] != [me.id]
+        here = [flight for flight in flights if flight.checkout == root and (flight.switches or not flight.background)]
+        moved = not here or max(here, key=lambda flight: flight.switches).actor != me.id
     with turn.ledger:
         if moved and turn.ledger.find(Actor, "id = ? AND branch = ?", me.id, me.branch):
             queue_note(turn, me, worded("branch", me, old=quoted(me.branch), new=quoted(branch)))
@@ -5289,7 +5308,7 @@ def is_destroyed(turn: Turn, work: Work, now: Version) -> bool:
         return False
     if checkout and checkout.had_before(now.data, work.written):
         return True
-    return work.digest == ABSENT or (written is not None and is_overwritten(written, work.added, now.data))
+    return work.digest == ABSENT or (written is not None and is_overwritten(written, work, now.data))
 
 
 def close_work(turn: Turn, work: Work, stamp: str) -> None:
@@ -5365,8 +5384,9 @@ def record_work(turn: Turn, actor: Actor, change: Change, tick: int) -> None:
     turn.drop_copy(work.copy)
     vars(work).update(
         checkout=checkout.root if checkout else "", twin=twin_of(checkout, now.path), tick=tick, at=turn.now,
-        written=now.changed, stamp=now.stamp, digest=now.digest, added=before.added, copy=change.copy, size=now.size,
-        mode=now.mode, kept=0, earlier=" ".join(d for d in earlier[:1] + earlier[1:][-7:] if d != now.digest),
+        written=now.changed, stamp=now.stamp, digest=now.digest, copy=change.copy, size=now.size, mode=now.mode, kept=0,
+        added=before.added, removed=before.removed,
+        earlier=" ".join(digest for digest in earlier[:1] + earlier[1:][-7:] if digest != now.digest),
     )  # fmt: skip
     turn.ledger.put(work)
     if now.digest == earlier[0]:  # its own writes have cancelled out
@@ -5442,8 +5462,9 @@ def find_changes(turn: Turn, actor: Actor, pending: Iterable[Pending], since: in
 
 
 def made_by(turn: Turn, flight: Flight) -> list[str]:
+    plan, makes = Plan(turn.settings, turn.budget), json.loads(flight.makes)
     try:
-        return objects_made(Plan(turn.settings, turn.budget), json.loads(flight.makes), flight.began)
+        return objects_made(plan, makes, flight.began, lambda key: bool(turn.ledger.find(Deed, "key = ?", key)))
     except Unchecked as error:  # its files are still to be settled
         log_fault(turn.settings, error)
         return []
@@ -5544,19 +5565,32 @@ def fly_on(turn: Turn, flight: Flight, pending: Sequence[Pending], changes: Sequ
     turn.ledger.put(flight)
 
 
+def readers_of_change(actor: Actor, change: Change) -> Iterator[tuple[int, str, int]]:
+    """Who is told, with which note, about whom."""
+    before = change.before
+    for work in change.owners:
+        destroyed = work in change.destroyed
+        if work.actor == actor.parent:  # whose work a subagent is there to change, if it knows of it
+            if destroyed and before.unseen and (work.tick > actor.id or before.how == REVERT):
+                yield work.actor, "overwritten", actor.id
+        elif destroyed or (before.saved == PEERS and work is change.open[0]):
+            yield work.actor, "overwritten" if destroyed or before.how != EDIT else "edited", actor.id
+            if destroyed and before.how != MOVE:
+                yield actor.id, "overwrote", work.actor
+    if before.saved == OUTSIDE:
+        yield actor.id, OUTSIDE, actor.id
+    for work in change.destroyed:
+        if before.saved == LEFT and work is not change.mine:
+            yield actor.id, LEFT, actor.id
+            yield work.actor, "overwritten", actor.id  # for the day that it is resumed
+
+
 def tell_of_changes(turn: Turn, actor: Actor, changes: Sequence[Change], loss: str, saved: set[str]) -> bool:
     """One note for each reader and kind. Returns whether there was any."""
     notes: dict[tuple[int, str, int], set[str]] = {}
     for change in changes:
-        reason, path = change.before.saved, change.now.path
-        for work in change.owners:
-            harmed = work in change.destroyed or (reason == PEERS and work is change.open[0])
-            if harmed and work.actor != actor.parent:
-                notes.setdefault((work.actor, "overwritten", actor.id), set()).add(path)
-                if work in change.destroyed and change.before.how != MOVE:
-                    notes.setdefault((actor.id, "overwrote", work.actor), set()).add(path)
-        if reason == OUTSIDE or (reason == LEFT and any(work is not change.mine for work in change.destroyed)):
-            notes.setdefault((actor.id, reason, actor.id), set()).add(path)
+        for reader in readers_of_change(actor, change):
+            notes.setdefault(reader, set()).add(change.now.path)
     tell_of_loss(turn, notes, loss, saved)
     return bool(notes)
 
@@ -5610,6 +5644,14 @@ def settle_overdue(turn: Turn) -> None:
         try_to_settle(turn, flight, final=over or bool(turn.actor(flight.actor).fate))
 
 
+def settle_written(turn: Turn) -> None:
+    """A file tool with no hook of its own afterwards is over once it has written and the caller makes another call."""
+    for flight in turn.ledger.find(Flight, "due > 0 AND +actor = ? AND NOT loose AND NOT opaque", turn.me.id):
+        views = [turn.ledger.one(View, item.key, flight.actor) for item in pending_of(flight)]
+        if views and all(view and view.wrote > flight.tick for view in views):
+            try_to_settle(turn, flight, final=True)
+
+
 def settle_own(turn: Turn) -> None:
     """The caller's calls are over, whether they ran or were refused, except for those in the background."""
     for flight in turn.ledger.find(Flight, "due > 0 AND +actor = ? AND NOT background", turn.me.id):
@@ -5627,9 +5669,28 @@ def changed_keys(stamps: Iterable[tuple[str, str, str, int]]) -> list[str]:
     return list(dict.fromkeys(key for key, path, stamp, _ in stamps if stamp_of(status_of(path)) != stamp))
 
 
-def author_of(flights: Sequence[Flight], owner: int) -> Flight | None:
-    """Of the calls that were running, that of the file's owner is the likelier cause."""
-    return min(flights, key=lambda flight: (flight.loose, flight.actor != owner), default=None)
+def author_of(turn: Turn, flights: Sequence[Flight], owner: int, harmless: bool = False) -> Flight | None:
+    """Of the calls that were running, one of the file's owner or its subagents is the likelier cause. One in the
+    background is the least likely, unless it is theirs and the change lost nothing."""
+
+    def doubt(flight: Flight) -> tuple[bool, bool]:
+        theirs = owner in (flight.actor, turn.actor(flight.actor).parent)
+        return bool(flight.loose) and not (theirs and harmless), not theirs
+
+    return min(flights, key=doubt, default=None)
+
+
+def credit_hooks(turn: Turn) -> None:
+    """Between the end of a write and the next event, the host runs its other hooks, such as a formatter. What they do
+    to the file is recorded as a call of the writer's."""
+    for work in turn.ledger.find(Work, "actor = ? AND open = 1 ORDER BY tick DESC LIMIT 1", turn.me.id):
+        status = status_of(work.path)
+        if status and stamp_of(status) != work.stamp and turn.now - work.at < MINUTE:
+            moment = change_time(status)
+            flight = Flight(actor=work.actor, id=f"hooks {moment}", at=turn.now, checkout=work.checkout, opaque=1)
+            flight.began = flight.ended = moment
+            with turn.ledger:
+                turn.ledger.put(flight)
 
 
 def watch(turn: Turn) -> None:
@@ -5667,7 +5728,7 @@ def look_at_claims(turn: Turn, flight: Flight) -> None:
         if not status or not stat.S_ISREG(status.st_mode) or change_time(status) <= flight.began:
             continue
         holder = turn.actor(claim.actor)
-        author = author_of(running_at(turn, change_time(status), "", holder.id), holder.id)
+        author = author_of(turn, running_at(turn, change_time(status), "", holder.id), holder.id)
         known = ledger.find(View, "key = ? AND stamp = ? AND wrote", claim.key, stamp_of(status))
         if author and author.actor == me.id and not known and claim.key not in reserved(turn) and is_live(turn, holder):
             with ledger:
@@ -5695,15 +5756,17 @@ class Finding:
         self.altered = not self.committed and now.differs(work.stamp, work.digest)
         self.destroyed = self.altered and is_destroyed(turn, work, now)
         flights = running_at(turn, now.changed, work.checkout, work.actor) if self.altered else []
+        written = kept_version(turn.home, work) if self.altered else None
+        lost_words = written is not None and not words_in(written) <= words_in(now.data or b"")
         # A server or watcher in the background may reformat a file, but is not taken to have destroyed one.
         suspects = [flight for flight in flights if not (flight.background and self.destroyed)]
-        self.flight = author_of(suspects, work.actor)
+        self.flight = author_of(turn, suspects, work.actor, harmless=not lost_words)
         self.author = self.flight and turn.actor(self.flight.actor)
+        self.unsure = any(flight.background for flight in ([self.flight] if self.flight else flights))
         self.live = [row.actor for row in rows if self.altered and is_live(turn, turn.actor(row.actor))]
         self.own = bool(self.author and work.actor in (self.author.id, self.author.parent))
-        written = kept_version(turn.home, work) if self.altered and not work.kept and not self.own else None
-        lost_words = written is not None and not words_in(written) <= words_in(now.data or b"")
-        self.saves = self.destroyed or lost_words or bool(self.author and self.live and not self.own)
+        thinned = lost_words and not work.kept and (self.unsure or not self.own)
+        self.saves = self.destroyed or thinned or bool(self.author and self.live and not self.own)
 
 
 def examine(turn: Turn, keys: Sequence[str]) -> list[Finding]:
@@ -5763,8 +5826,7 @@ def record_finding(turn: Turn, finding: Finding) -> None:
             mode = now.mode if now.exists and not finding.altered else row.mode
             ledger.update(row, stamp=now.stamp, mode=mode, kept=int(row.kept or finding.saves))
     if author:
-        unsure = finding.flight and finding.flight.background
-        record_write(turn, author, work.key, now, ledger.tick(), QUIET if unsure else "")
+        record_write(turn, author, work.key, now, ledger.tick(), QUIET if finding.unsure else "")
     if finding.own and not finding.destroyed:
         turn.drop_copy(work.copy)
         ledger.update(work, copy=keep_version(turn.home, now), digest=now.digest, size=now.size, added="", kept=0)
@@ -5777,7 +5839,7 @@ def readers_of(finding: Finding) -> Iterator[tuple[int, str, int]]:
         return
     for owner in finding.live:
         if not author and finding.destroyed:
-            yield owner, "gone", owner
+            yield owner, "gone meanwhile" if finding.unsure else "gone", owner
         elif author and owner not in (author.id, author.parent) and (finding.destroyed or not finding.own):
             yield owner, "overwritten", author.id
             yield author.id, "blamed", owner
@@ -5914,21 +5976,24 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
         item = pending.setdefault(effect.key, facts.before.get(effect.key) or Pending(key=effect.key, path=effect.path))
         item.how, item.claims = effect.how, item.claims or effect.claims
         if writes_file(effect):
-            unseen = unseen_in(turn, effect, facts)
+            unseen = item.unseen = unseen_in(turn, effect, facts)
             item.saved, item.later = reason_to_save(effect, facts, unseen) or item.saved, max(item.later, effect.later)
             item.unread = OUTSIDE if (unseen, effect.how) == (OUTSIDE, EDIT) else QUIET if item.later else ""
         else:
             item.last, item.manager = effect.position == plan.programs, effect.manager
-        item.added = words_added(call)
+        item.added, item.removed = (
+            words_only_in(call, "new_string", "old_string"),
+            words_only_in(call, "old_string", "new_string"),
+        )
     return [*pending.values(), *reads_of(turn, plan)]
 
 
-def words_added(call: Call) -> str:
-    """The longest few words that an Edit brings in."""
-    if "new_string" not in call.input:
+def words_only_in(call: Call, field: str, other: str) -> str:
+    """The longest few words that one side of an Edit has and the other lacks."""
+    if field not in call.input:
         return ""
-    new, old = (text_in(call.input, name)[:9999].encode(errors="replace") for name in ("new_string", "old_string"))
-    return b" ".join(word[:99] for word in sorted(words_in(new) - words_in(old), key=len)[-8:]).decode()
+    here, there = (words_in(text_in(call.input, name)[:9999].encode(errors="replace")) for name in (field, other))
+    return b" ".join(word[:99] for word in sorted(here - there, key=len)[-8:]).decode()
 
 
 def unseen_in(turn: Turn, effect: Effect, facts: Facts) -> str:
@@ -5959,7 +6024,7 @@ def remember(turn: Turn, conflicts: Iterable[Conflict], fingerprint: str) -> Non
 
 def reserve(turn: Turn, flight: Flight, pending: Sequence[Pending], facts: Facts) -> None:
     ledger, me = turn.ledger, turn.me
-    tick = flight.tick = ledger.tick() if pending else 0
+    tick = flight.tick = ledger.tick() if pending or flight.asks else 0
     until = turn.now + (turn.settings.ttl if flight.background else min(RESERVATION, turn.settings.ttl))
     for item in pending:
         claims = facts.claims.get(item.key, [])
@@ -6002,6 +6067,7 @@ def flight_for(turn: Turn, call: Call, plan: Plan, pending: Sequence[Pending]) -
         began=turn.disk_time, ended=RUNNING, background=plan.background, loose=loose, opaque=is_opaque(plan),
         asks=plan.asks, checkout=scope.root if scope else turn.me.checkout, makes=json.dumps(plan.makes),
         why=text_in(call.input, "description")[:300] if any(item.how == STOP for item in pending) else "",
+        switches=any(effect.row == HEAD for effect in plan.effects.values()),
         loss=Loss(turn.home).id if any(item.saved for item in pending) else "",
     )  # fmt: skip
 
@@ -6197,7 +6263,8 @@ def succeed_crashed(turn: Turn) -> list[str]:
     here = "fate = 'crashed' AND agent = '' AND ? IN (cwd, origin) AND at > ?"
     for dead in turn.ledger.find(Actor, here, me.cwd, turn.now - DAY)[-3:]:
         inherit_messages(turn, me, dead.id)
-        paths = [claim.path for claim in turn.ledger.find(Claim, "actor = ?", dead.id)]
+        done = {w.key for w in turn.ledger.find(Work, "actor = ?", dead.id) if not w.open or turn.is_committed(w)}
+        paths = [c.path for c in turn.ledger.find(Claim, "actor = ?", dead.id) if c.manual or c.key not in done]
         if paths:
             dead.fate = ""  # the note itself says that it stopped
             lines.append(worded("crashed", me, paths, dead))
@@ -6228,6 +6295,8 @@ def plan_for(turn: Turn, call: Call) -> Plan:
 def on_before(turn: Turn, call: Call) -> Verdict:
     if is_blind(call, turn.me):
         settle_own(turn)
+    elif call.door == "command":
+        settle_written(turn)
     return Verdict() if TOOLS.get(call.tool) == READ else check(turn, call, plan_for(turn, call))
 
 
@@ -6240,14 +6309,44 @@ def on_after(turn: Turn, call: Call) -> Verdict:
         return Verdict()
     flight = turn.ledger.one(Flight, turn.me.id, call.id or call.fingerprint())
     if flight and flight.due:
+        if call.detached and not flight.background:
+            detach(turn, call, flight)
         settle(turn, flight, final=not flight.background, reported=True, failed=call.failed)
         if flight.opaque:
             look_around(turn, flight)
+    if call.tool == DISMISS and not call.failed:
+        end_subagents(turn, "agent = ? AND agent != ''", text_in(call.input, "task_id"))
     return Verdict()
 
 
+def detach(turn: Turn, call: Call, flight: Flight) -> None:
+    """The host has moved a running command to the background, at its timeout or at the user's key."""
+    later = {effect.key: effect.later for effect in plan_for(turn, call).effects.values()}
+    pending = pending_of(flight)
+    for item in pending:
+        if item.how in FILE_HOWS and item.how != READ:
+            item.later = later.get(item.key, ONCE)
+    set_pending(flight, pending)
+    with turn.ledger:
+        turn.ledger.update(flight, background=1, loose=1, pending=flight.pending)
+
+
+def end_subagents(turn: Turn, where: str, value: object) -> None:
+    """One that is stopped or interrupted fires no event of its own."""
+    for child in turn.ledger.find(Actor, f"session = ? AND fate = '' AND {where}", turn.me.session, value):
+        with turn.ledger:
+            end_actor(turn, turn.actor(child.id), "ended")
+
+
+def on_prompt(turn: Turn, call: Call) -> Verdict:
+    """A call that started a subagent and has not ended by now was interrupted."""
+    for flight in turn.ledger.find(Flight, "due > 0 AND +actor = ? AND asks = ?", turn.me.id, DELEGATE):
+        end_subagents(turn, "agent != '' AND id > ?", flight.tick)
+    return on_batch(turn, call)
+
+
 def on_batch(turn: Turn, _call: Call) -> Verdict:
-    """And at a prompt. The model is about to read everything that its calls were answered."""
+    """The model is about to read everything that its calls were answered."""
     if turn.ledger.find(Told, "actor = ? AND unseen = 1 LIMIT 1", turn.me.id):
         with turn.ledger:
             turn.ledger.change(Told, "unseen = 0, calls = ''", "actor = ? AND unseen = 1", turn.me.id)
@@ -6265,7 +6364,7 @@ def on_end(turn: Turn, call: Call) -> Verdict:
 
 EVENTS = {
     BEGIN: on_begin,
-    PROMPT: on_batch,
+    PROMPT: on_prompt,
     BEFORE: on_before,
     AFTER: on_after,
     BATCH: on_batch,
@@ -6320,14 +6419,12 @@ def mark_quiet(turn: Turn) -> None:
             remove_file(marker)
 
 
-def look_out(turn: Turn, call: Call) -> None:
-    """What is done once a call, whatever the call. A resident server skips it at the batch's end that follows."""
-    just_done, turn.ledger.looked_out = turn.ledger.looked_out, turn.me.id if call.event == AFTER else 0
-    if call.event != BATCH or just_done != turn.me.id:
-        settle_overdue(turn)
-        upkeep(turn)
-        watch(turn)
-        notice_endings(turn)
+def look_out(turn: Turn) -> None:
+    """What is done once a call, whatever the call."""
+    settle_overdue(turn)
+    upkeep(turn)
+    watch(turn)
+    notice_endings(turn)
 
 
 def handle(turn: Turn, call: Call) -> Verdict:
@@ -6337,6 +6434,11 @@ def handle(turn: Turn, call: Call) -> Verdict:
     if turn.me.fate:
         return Verdict()
     follow(turn, call)
+    just_ran = turn.ledger.just_ran.pop(turn.me.id, "")  # only a resident server knows
+    if call.event == AFTER and not call.failed:
+        turn.ledger.just_ran[turn.me.id] = call.tool
+    if TOOLS.get(just_ran) in (EDIT, REPLACE) and call.event != PROMPT:
+        credit_hooks(turn)
     if call.event in (BEGIN, BEFORE):
         settle_overdue(turn)
     verdict = EVENTS[call.event](turn, call)
@@ -6344,8 +6446,9 @@ def handle(turn: Turn, call: Call) -> Verdict:
         return verdict  # notes wait: a host may drop them beside a denial
     try:
         may_be_last = call.event != BEFORE or (turn.idle and call.door == "command")  # of the call's events
-        if may_be_last or is_blind(call, turn.me):
-            look_out(turn, call)
+        looked = call.event == BATCH and just_ran
+        if (may_be_last or is_blind(call, turn.me)) and not looked:
+            look_out(turn)
         verdict.notes += take_notes(turn) if call.hears else []
         if call.door == "command" and call.host == "claude" and may_be_last:
             mark_quiet(turn)
@@ -6417,6 +6520,9 @@ def call_from(payload: dict[str, Any], host: str) -> Call | None:
     call.failed = name.endswith("Failure")
     if host == "gemini" and isinstance(response, dict):
         call.failed = bool(response.get("error")) or "\nExit Code: " in text_in(response, "llmContent")
+    task = text_in(response, "backgroundTaskId") if isinstance(response, dict) else text_in(payload, "background_task")
+    asked = True in (call.input.get("run_in_background"), call.input.get("is_background"))
+    call.detached = call.tool in TOOLS and (asked or bool(task) or call.tool == "Monitor")
     if isinstance(context, dict):
         call.tool = f"mcp__{text_in(context, 'server_name')}__{text_in(context, 'tool_name')}"
     if WINDOWS and host != "claude" and TOOLS.get(call.tool) == SHELL:
@@ -7021,8 +7127,29 @@ def caller(turn: Turn, request: Request) -> Actor:
     return turn.me
 
 
+def on_ledger(command: Callable[[Turn, Request], T]) -> Callable[[Request], T]:
+    def run(request: Request) -> T:
+        ledger = Ledger(request.settings.home)
+
+        def work(turn: Turn) -> T:
+            turn.disk_time = touch(turn.home + "/ran/command")
+            return command(turn, request)
+
+        try:
+            return with_ledger(request.settings, ledger, Budget(10), work)
+        except (OSError, sqlite3.Error, Unchecked) as error:
+            raise Refusal(
+                f"cannot reach the ledger in {request.settings.home} ({error}). In a sandbox, use the guard's status, "
+                "claim, release and message tools, or allow writes to that folder; COLLISION_GUARD_HOME moves it."
+            ) from error
+        finally:
+            ledger.close()
+
+    return run
+
+
 # ======================================================================================================================
-# Commands: one table for the command line and for the server's tools
+# Sharing: the commands that claim, release and message
 # ======================================================================================================================
 
 
@@ -7134,6 +7261,114 @@ def message_command(turn: Turn, request: Request) -> str:
     )
 
 
+# ======================================================================================================================
+# Restoring: the command that lists saved versions and puts them back
+# ======================================================================================================================
+
+
+def losses_text(request: Request) -> str:
+    """It looks for losses first: a session that has ended or is idle makes no call at which its own would be found."""
+    if_reachable(request, lambda turn: review(turn, changed_keys(turn.ledger.stamps("1"))))
+    lines = [
+        f"{loss.id}  {ago(loss.at, time.time())}, {escaped(loss.cause)}\n    {listed(loss.paths(), request.cwd, 5)}"
+        for loss in all_losses(request.settings.home)
+    ]
+    return (
+        "\n".join([*lines, f"\nTo have one back: {guard_command()} restore ID"]) if lines else "Nothing has been saved."
+    )
+
+
+def restore_targets(loss: Loss, target: str) -> dict[str, dict[str, Any]]:
+    """With a target, one file goes there, and several go beneath it as they lay beneath their common folder."""
+    if not target:
+        return {file["path"]: file for file in loss.files}
+    if len(loss.files) == 1 and not os.path.isdir(target) and not target.endswith("/"):
+        return {target: loss.files[0]}
+    base = os.path.commonpath([os.path.dirname(path) for path in loss.paths()])
+    return {os.path.join(target, os.path.relpath(file["path"], base)): file for file in loss.files}
+
+
+def written_since(turn: Turn, loss: Loss) -> set[str]:
+    """The loss's files that hold newer work than the write that caused it."""
+    keys = {key_of(file["path"]): file for file in loss.files}
+    review(turn, list(keys))
+    newer = set()
+    for key, rows in turn.ledger.by_key(Work, keys, "+open = 1 AND at > ?", loss.at).items():
+        saved = Version(f"{loss.folder}/{keys[key]['name']}").digest
+        if any(saved not in (work.digest, work.earlier.rpartition(" ")[2]) for work in rows):
+            newer.add(keys[key]["path"])
+    return newer
+
+
+def if_reachable(request: Request, command: Callable[[Turn], T]) -> T | None:
+    """The copies need no ledger, so restoring goes on without it."""
+    try:
+        return on_ledger(lambda turn, _: command(turn))(request)
+    except Refusal:
+        return None
+
+
+def put_back(request: Request, loss: Loss, files: dict[str, dict[str, Any]]) -> Loss:
+    """Returns what it replaced."""
+    for path, file in files.items():
+        if Version(f"{loss.folder}/{file['name']}", 0).size != file["size"] or os.path.isdir(path):
+            problem = "a folder is in its place; use --to" if os.path.isdir(path) else "its copy is damaged"
+            raise Refusal(f"cannot restore {quoted(path)}: {problem}. Nothing was changed.")
+    present = [path for path in files if os.path.lexists(path)]
+    undo = Loss(request.settings.home)
+    undo.announced = True
+    undo.save(f"replaced by restore {loss.id}", ((v.path, v.mode, v.data) for v in map(Version, present)), Budget(HOUR))
+    unsaved = listed(set(present) - undo.paths(), request.cwd)
+    if unsaved:
+        raise Refusal(f"{unsaved} is too large to save first; use --to. Nothing was changed.")
+    for path, file in files.items():
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        replace_file(path, read_bytes(f"{loss.folder}/{file['name']}") or b"", file["mode"])
+    return undo
+
+
+def restore_command(request: Request) -> str:
+    """Of a loss of several files, those that hold newer work are left alone, unless all of them do."""
+    name = request.text("id")
+    if not name:
+        return losses_text(request)
+    loss = Loss(request.settings.home, name)
+    if not name.isalnum() or not loss.load():
+        raise Refusal(f"nothing is saved as {quoted(name)}; `restore` with no ID lists what is")
+    files = restore_targets(loss, request.text("to") and absolute(from_home(request.text("to")), request.cwd))
+    newer = if_reachable(request, lambda turn: written_since(turn, loss)) or set()
+    chosen = {path: file for path, file in files.items() if path not in newer} or files
+    undo = put_back(request, loss, chosen)
+    if_reachable(request, lambda turn: record_restore(turn, request, chosen, undo))
+    lines = [f"Restored {listed(chosen, request.cwd)}."]
+    if chosen != files:
+        left = listed(files.keys() - chosen.keys(), request.cwd)
+        lines.append(f"Left alone, as written again since: {left}. With --to FOLDER you get every saved file there.")
+    if undo.files:
+        lines.append(f"What it replaced is saved: {guard_command()} restore {undo.id}")
+    return "\n".join(lines)
+
+
+def record_restore(turn: Turn, request: Request, paths: Iterable[str], undo: Loss) -> None:
+    """It is a write like any other: the version is its writer's work again, and whoever loses one is told."""
+    me = caller(turn, request)
+    pending = [Pending(how=REPLACE, key=key_of(real_path(path, False)), path=real_path(path, False)) for path in paths]
+    changes = find_changes(turn, me, pending, RUNNING)
+    notes: dict[tuple[int, str, int], set[str]] = {}
+    with turn.ledger:
+        for change in changes:
+            record_change(turn, me, change)
+            for work in set(change.owners).intersection(change.destroyed):
+                notes.setdefault((work.actor, "overwritten", me.id), set()).add(work.path)
+        tell_of_loss(turn, notes, undo.id, {real_path(path, False) for path in undo.paths()})
+    turn.log("restore", me, listed(paths, "", 3))
+
+
+# ======================================================================================================================
+# Commands: the smaller ones, and one table of all for the command line and for the server's tools
+# ======================================================================================================================
+
+
 def status_command(turn: Turn, request: Request) -> str:
     call, source = identify(turn, request)
     call.agent = (asker(turn, request, call) or call).agent
@@ -7162,80 +7397,6 @@ def resume_command(turn: Turn, _request: Request) -> str:
     return "The guard is on."
 
 
-def look_for_losses(turn: Turn, _request: Request) -> str:
-    """A session that has ended or is idle makes no call at which its loss would be found."""
-    review(turn, changed_keys(turn.ledger.stamps("1")))
-    return ""
-
-
-def losses_text(request: Request) -> str:
-    try:
-        on_ledger(look_for_losses)(request)
-    except Refusal:
-        pass  # the copies need no ledger
-    lines = [
-        f"{loss.id}  {ago(loss.at, time.time())}, {escaped(loss.cause)}\n    {listed(loss.paths(), request.cwd, 5)}"
-        for loss in all_losses(request.settings.home)
-    ]
-    return (
-        "\n".join([*lines, f"\nTo have one back: {guard_command()} restore ID"]) if lines else "Nothing has been saved."
-    )
-
-
-def restore_targets(loss: Loss, target: str) -> dict[str, dict[str, Any]]:
-    """With a target, one file goes there, and several go beneath it as they lay beneath their common folder."""
-    if not target:
-        return {file["path"]: file for file in loss.files}
-    if len(loss.files) == 1 and not os.path.isdir(target) and not target.endswith("/"):
-        return {target: loss.files[0]}
-    base = os.path.commonpath([os.path.dirname(path) for path in loss.paths()])
-    return {os.path.join(target, os.path.relpath(file["path"], base)): file for file in loss.files}
-
-
-def restore_command(request: Request) -> str:
-    name, home = request.text("id"), request.settings.home
-    if not name:
-        return losses_text(request)
-    loss = Loss(home, name)
-    if not name.isalnum() or not loss.load():
-        raise Refusal(f"nothing is saved as {quoted(name)}; `restore` with no ID lists what is")
-    target = request.text("to") and absolute(from_home(request.text("to")), request.cwd)
-    files = restore_targets(loss, target)
-    for path, file in files.items():
-        if Version(f"{loss.folder}/{file['name']}", 0).size != file["size"] or os.path.isdir(path):
-            problem = "a folder is in its place; use --to" if os.path.isdir(path) else "its copy is damaged"
-            raise Refusal(f"cannot restore {quoted(path)}: {problem}. Nothing was changed.")
-    present = [path for path in files if os.path.lexists(path)]
-    undo = Loss(home)
-    undo.announced = True
-    undo.save(f"replaced by restore {name}", ((v.path, v.mode, v.data) for v in map(Version, present)), Budget(HOUR))
-    unsaved = listed(set(present) - undo.paths(), request.cwd)
-    if unsaved:
-        raise Refusal(f"{unsaved} is too large to save first; use --to. Nothing was changed.")
-    for path, file in files.items():
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        replace_file(path, read_bytes(f"{loss.folder}/{file['name']}") or b"", file["mode"])
-    try:
-        on_ledger(lambda turn, request: record_restore(turn, request, files))(request)
-    except Refusal:
-        pass  # the files are back, which is what was asked
-    kept = f"\nWhat it replaced is saved: {guard_command()} restore {undo.id}" if present else ""
-    return f"Restored {listed(files, request.cwd)}.{kept}"
-
-
-def record_restore(turn: Turn, request: Request, paths: Iterable[str]) -> str:
-    """It is a write like any other: the version is its writer's work again, and whoever loses one is told."""
-    me = caller(turn, request)
-    pending = [Pending(how=REPLACE, key=key_of(real_path(path, False)), path=real_path(path, False)) for path in paths]
-    review(turn, [item.key for item in pending])
-    changes = find_changes(turn, me, pending, RUNNING)
-    with turn.ledger:
-        for change in changes:
-            record_change(turn, me, change)
-    turn.log("restore", me, listed(paths, "", 3))
-    return ""
-
-
 def log_command(request: Request) -> str:
     text = "".join(read_text(f"{request.settings.home}/{name}", MAX_COPY) for name in ("log.old.txt", "log.txt"))
     return "\n".join(text.splitlines()[0 if request.flag("all") else -200 :]) or "Nothing has been logged yet."
@@ -7259,27 +7420,6 @@ def explain_command(request: Request) -> str:
     if plan.opaque:
         lines.append("It runs a program that may change other files; held ones are looked at afterwards.")
     return "\n".join(lines)
-
-
-def on_ledger(command: Callable[[Turn, Request], str]) -> Callable[[Request], str]:
-    def run(request: Request) -> str:
-        ledger = Ledger(request.settings.home)
-
-        def work(turn: Turn) -> str:
-            turn.disk_time = touch(turn.home + "/ran/command")
-            return command(turn, request)
-
-        try:
-            return with_ledger(request.settings, ledger, Budget(10), work)
-        except (OSError, sqlite3.Error, Unchecked) as error:
-            raise Refusal(
-                f"cannot reach the ledger in {request.settings.home} ({error}). In a sandbox, use the guard's status, "
-                "claim, release and message tools, or allow writes to that folder; COLLISION_GUARD_HOME moves it."
-            ) from error
-        finally:
-            ledger.close()
-
-    return run
 
 
 def wiring_command(adding: bool) -> Callable[[Request], str]:

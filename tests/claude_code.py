@@ -226,12 +226,23 @@ class Session(Speaker):
         self.type("Go on.")
         return self.listen()
 
-    def subagent(self):
+    def subagent(self, background=True):
         mark = f"task-{uuid.uuid4().hex}"
         speaker = self.subagents[mark] = Speaker(self.cwd, self.output)
-        self.call("Agent", description="Help", prompt=mark, subagent_type="general-purpose", run_in_background=True)
+        given = {"description": "Help", "prompt": mark, "subagent_type": "general-purpose"}
+        self.outbox.put([("Agent", {**given, "run_in_background": background})])
+        if background:
+            self.listen()
         speaker.listen()
         return speaker
+
+    def interrupt(self):
+        """As the Escape key does, and then a new prompt."""
+        request = {"type": "control_request", "request_id": "1", "request": {"subtype": "interrupt"}}
+        print(json.dumps(request), file=self.process.stdin, flush=True)
+        self.turns.get(timeout=PATIENCE)
+        self.type("Go on.")
+        return self.listen()
 
     def exit(self):
         self.end_turn()

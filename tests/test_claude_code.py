@@ -242,3 +242,32 @@ def test_the_plugin_takes_its_python_from_the_settings(w, claude, clone):
     assert works_unhindered(w, session)
     assert not said_to_the_person(session)
     assert doors_used(w) == {"command", "server"}
+
+
+@pytest.mark.parametrize("wire", [as_plugin, by_hand, from_the_readme])
+def test_a_subagent_that_is_stopped_or_interrupted_is_not_in_its_parents_way(w, claude, clone, wire):
+    wire(claude, clone)
+    parent = claude.session()
+    parent.subagent().edit(CART, "line 01", "by one that runs on")
+    parent.subagent().edit(PAY, "line 01", "by one that is stopped")
+    ((_, agent),) = holders(w, f"{w.root}/{PAY}")
+    assert not parent.call("TaskStop", task_id=agent).errors
+    assert not parent.edit(PAY, "line 02", "by the parent").errors
+    assert parent.edit(CART, "line 02", "by the parent").denials
+
+    other = claude.session()
+    other.subagent(background=False).edit(TAX, "line 01", "by one that is interrupted")
+    other.interrupt()
+    assert not other.edit(TAX, "line 02", "by the parent").errors
+
+
+@posix_only
+@pytest.mark.parametrize("wire", [as_plugin, by_hand])
+def test_a_command_that_outlives_its_timeout_still_claims_what_it_writes(w, claude, clone, wire):
+    wire(claude, clone)
+    one, two = claude.sessions(2)
+    w.sh("mkfifo ../go ../done")
+    w.script("build", "cat ../go")
+    assert "background" in one.call("Bash", command=f"build; echo built > {PAY}; echo > ../done", timeout=1000).text
+    w.sh("echo > ../go; cat ../done")
+    assert two.bash(f"echo x >> {PAY}").denials

@@ -849,3 +849,12 @@ def test_a_git_that_never_answers_costs_only_the_git_rules(tmp_path):
         assert "gave no answer" in w.faults()[0]
     finally:
         w.close()
+
+
+def test_stashes_made_while_each_others_calls_run_go_to_their_makers(w):
+    a, b = w.session(), w.session(w.worktree("two"))
+    a.edit(PAY)
+    b.edit(CART)
+    a.call("Bash", {"command": "git stash && make"}, lambda: w.sh("git stash") and b.bash("git stash"))
+    assert "Yours: stash@{1}." in a.bash("git stash pop", run=False).denial
+    assert not b.bash("git stash pop").denial

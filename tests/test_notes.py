@@ -592,3 +592,90 @@ def test_whatever_a_session_does_alone_it_hears_nothing(w, seed):
 def test_sessions_that_keep_to_their_own_files_hear_nothing(w, seed):
     files = {w.session(): [PAY, CART, "src/new.py"], w.session(): [TAX, "README.md", "src/other.py"]}
     assert work_at_random(w, seed, files, OWN_WORK) == ""
+
+
+@pytest.mark.parametrize(("value", "alarm"), [("600", False), ("100", True)])
+def test_a_person_who_changes_the_edited_value_again_has_destroyed_nothing(w, value, alarm):
+    w.sh(f"echo 'retries = 100' >> {PAY}; echo 'timeout = 100' >> {PAY}; git commit -qam values")
+    a = w.session()
+    given = {"file_path": str(w.root / PAY), "old_string": "timeout = 100", "new_string": "timeout = 300"}
+    a.call("Edit", given, lambda: w.sh(f"perl -pi -e 's/timeout = 100/timeout = 300/' {PAY}"))
+    w.sh(f"perl -pi -e 's/300/{value}/' {PAY}; echo '# a remark' >> {PAY}")
+    assert ("gone" in news(a)) == alarm
+
+
+def test_what_a_formatter_hook_does_after_an_edit_is_the_editors_own(w):
+    a, b = w.sessions(2)
+    running = {"tool_name": "Bash", "tool_input": {"command": "make test"}, "tool_use_id": "tests"}
+    b.event("PreToolUse", **running)
+    a.edit(PAY, ends_batch=False)
+    w.sh(f"echo >> {PAY}")
+    a.event("PostToolBatch")
+    assert not b.event("PostToolUse", **running)
+    assert a.write(PAY).silent and not a.heard
+
+
+@pytest.mark.parametrize("who", ["subagent", "background"])
+def test_a_peers_script_is_not_blamed_for_what_the_owners_side_does(w, who):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    mine = {"tool_name": "Bash", "tool_input": {"command": "tidy"}, "tool_use_id": "tidy"}
+    theirs = {"tool_name": "Bash", "tool_input": {"command": "make test"}, "tool_use_id": "tests"}
+    if who == "background":
+        a.bash("tidy --watch", run=False, run_in_background=True)
+    else:
+        a.subagent().event("PreToolUse", **mine)
+    b.event("PreToolUse", **theirs)
+    w.sh(f"echo >> {PAY}")
+    assert not b.event("PostToolUse", **theirs)
+    assert not news(a)
+
+
+def test_the_session_whose_command_switched_is_not_the_one_told(w):
+    a, b = w.sessions(2)
+    mine = {"tool_name": "Bash", "tool_input": {"command": "sleep 1; git switch feature"}, "tool_use_id": "switch"}
+    theirs = {"tool_name": "Bash", "tool_input": {"command": "make test"}, "tool_use_id": "tests"}
+    a.event("PreToolUse", **mine)
+    b.event("PreToolUse", **theirs)
+    w.sh("git switch -q feature")
+    assert not a.event("PostToolUse", **mine)
+    assert "branch changed" in b.event("PostToolUse", **theirs)
+
+
+@pytest.mark.parametrize("reads_again", [False, True])
+def test_a_parent_hears_when_its_subagent_replaces_work_that_it_has_not_seen(w, reads_again):
+    parent = w.session()
+    child = parent.subagent()
+    child.read(PAY)
+    parent.edit(PAY, "precious")
+    if reads_again:
+        child.read(PAY)
+    assert child.write(PAY).silent
+    assert ("restore" in news(parent)) != reads_again
+
+
+def test_a_resumed_session_hears_that_its_work_was_discarded_meanwhile(w):
+    a, b = w.sessions(2)
+    a.edit(PAY, "precious")
+    a.crash()
+    b.bash("git reset -q --hard")
+    w.guard("restore", restore_id(w.session(session=a.id).heard))
+    assert "precious" in w.text(PAY)
+
+
+def test_a_crash_is_no_news_once_its_work_is_committed(w):
+    a = w.session()
+    a.edit(PAY)
+    a.crash()
+    assert PAY in w.session().heard
+    w.sh("git commit -qam done")
+    assert not w.session().heard
+
+
+def test_rewriting_what_an_ended_session_left_after_reading_it_is_no_news(w):
+    a = w.session()
+    a.edit(PAY)
+    a.end()
+    b = w.session()
+    b.read(PAY)
+    assert b.write(PAY).silent

@@ -59,7 +59,7 @@ def test_the_plugins_events_and_matchers_are_those_of_the_host_table():
     assert hooks["PreToolUse"][0]["matcher"] == f"^({CLAUDE.tools})$"
     assert matched(hooks["PreToolUse"]) == matched(hooks["PostToolUseFailure"]) == writers
     assert matched(hooks["PostToolUse"]) == writers | {"Read"}
-    assert all(tool in guard.TOOLS or tool.startswith("mcp__") for tool in writers)
+    assert all(tool in (*guard.TOOLS, guard.DELEGATE, guard.DISMISS) or tool.startswith("mcp__") for tool in writers)
 
 
 def test_the_readmes_block_has_every_event_and_checks_each_of_claude_codes_writing_tools():

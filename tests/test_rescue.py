@@ -9,7 +9,7 @@ import sys
 import time
 
 import pytest
-from world import CART, LINES, PAY, restore_id
+from world import CART, LINES, PAY, World, restore_id
 
 from collision_guard import MAX_COPY
 
@@ -415,3 +415,45 @@ def test_a_conflict_resolved_in_a_rebase_is_committed(w):
     a.bash(f"git add {PAY} && GIT_EDITOR=true git rebase --continue")
     w.sh("git checkout -q main")
     assert "gone" not in news(a)
+
+
+def test_restoring_leaves_alone_a_file_that_holds_newer_work(w):
+    a, b = w.sessions(2)
+    a.edit(PAY, "precious")
+    b.edit(CART, "junk")
+    insist(b, "git reset -q --hard")
+    b.write(CART, "good new work\n")
+    loss = restore_id(news(a))
+    assert CART in a.guard("restore", loss).stdout.partition("Left alone")[2]
+    assert "precious" in w.text(PAY) and w.text(CART) == "good new work\n"
+    a.guard("restore", loss, "--to", "../all")
+    assert "junk" in w.text("../all/cart.py")
+
+
+def test_restoring_one_file_over_newer_work_tells_its_writer_who_did_it(w):
+    a, b = w.sessions(2)
+    a.edit(PAY, "precious")
+    insist(b, f"echo first > {PAY}")
+    b.write(PAY, "second try\n")
+    a.guard("restore", restore_id(news(a)))
+    assert "precious" in w.text(PAY)
+    told = news(b)
+    assert a.id in told
+    b.guard("restore", restore_id(told))
+    assert w.text(PAY) == "second try\n"
+
+
+def test_an_edit_with_no_hook_after_it_is_kept_from_the_next_call_on(tmp_path):
+    w = World(tmp_path, "command")
+    try:
+        a = w.session()
+        a.read(PAY)
+        a.event("PreToolUse", tool_name="Write", tool_input={"file_path": PAY}, tool_use_id="1")
+        w.sh(f"echo precious > {PAY}")
+        a.event("PreToolUse", tool_name="Bash", tool_input={"command": "sleep 60"}, tool_use_id="2")
+        w.sh("git restore .")
+        a.event("PostToolBatch")
+        w.guard("restore", restore_id(a.heard))
+        assert w.text(PAY) == "precious\n"
+    finally:
+        w.close()

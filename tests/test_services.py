@@ -321,3 +321,10 @@ def test_a_service_claimed_by_hand_is_held_against_a_start_too(w):
     holder, other = w.sessions(2)
     assert holder.guard("claim", "service:queue", "--why", WHY).returncode == 0
     assert WHY in succeeds(other, START).denial
+
+
+@pytest.mark.parametrize(("rest", "stopped"), [("&& echo done", False), ("; make", True)])
+def test_a_failure_is_put_down_to_the_last_program_that_can_fail(w, rest, stopped):
+    a, b = w.sessions(2)
+    a.call("Bash", {"command": f"systemctl stop web {rest}"}, lambda: False)
+    assert bool(b.bash("systemctl start web").denial) == stopped
