@@ -4521,7 +4521,7 @@ class Ledger:
         self.home, self.path = home, home + "/ledger.sqlite"
         self.connection: sqlite3.Connection | None = None
         self.inode = 0
-        self.just_ran: dict[int, str] = {}  # by actor, the tool whose end was its last event in this process
+        self.just_ran = 0  # the actor whose call ended in this process's last event
         self.budget = Budget()
         self.afterwards: list[str] = []  # files to remove once the transaction holds
 
@@ -5680,19 +5680,6 @@ def author_of(turn: Turn, flights: Sequence[Flight], owner: int, harmless: bool 
     return min(flights, key=doubt, default=None)
 
 
-def credit_hooks(turn: Turn) -> None:
-    """Between the end of a write and the next event, the host runs its other hooks, such as a formatter. What they do
-    to the file is recorded as a call of the writer's."""
-    for work in turn.ledger.find(Work, "actor = ? AND open = 1 ORDER BY tick DESC LIMIT 1", turn.me.id):
-        status = status_of(work.path)
-        if status and stamp_of(status) != work.stamp and turn.now - work.at < MINUTE:
-            moment = change_time(status)
-            flight = Flight(actor=work.actor, id=f"hooks {moment}", at=turn.now, checkout=work.checkout, opaque=1)
-            flight.began = flight.ended = moment
-            with turn.ledger:
-                turn.ledger.put(flight)
-
-
 def watch(turn: Turn) -> None:
     ledger, me = turn.ledger, turn.me
     stamps = ledger.stamps("actor = ? ORDER BY tick DESC LIMIT ?", me.id, 2 * WATCHED + 1)
@@ -6061,7 +6048,7 @@ def flight_for(turn: Turn, call: Call, plan: Plan, pending: Sequence[Pending]) -
     folder = plan.git[-1][0] if plan.git else plan.folder
     scope = turn.checkout(real_path(folder)) if folder and folder != call.cwd else None
     loose = plan.background or is_blind(call, turn.me)
-    watched = loose or (call.door == "command" and TOOLS.get(call.tool) in FILE_HOWS)  # its end may be heard of late
+    watched = loose or TOOLS.get(call.tool) in FILE_HOWS  # its end may be heard of late
     return Flight(
         actor=turn.me.id, id=call.id or call.fingerprint(), at=turn.now, due=turn.now + (0 if watched else RESERVATION),
         began=turn.disk_time, ended=RUNNING, background=plan.background, loose=loose, opaque=is_opaque(plan),
@@ -6295,7 +6282,7 @@ def plan_for(turn: Turn, call: Call) -> Plan:
 def on_before(turn: Turn, call: Call) -> Verdict:
     if is_blind(call, turn.me):
         settle_own(turn)
-    elif call.door == "command":
+    else:
         settle_written(turn)
     return Verdict() if TOOLS.get(call.tool) == READ else check(turn, call, plan_for(turn, call))
 
@@ -6433,12 +6420,10 @@ def handle(turn: Turn, call: Call) -> Verdict:
     turn.actors[turn.me.id] = turn.me
     if turn.me.fate:
         return Verdict()
-    follow(turn, call)
-    just_ran = turn.ledger.just_ran.pop(turn.me.id, "")  # only a resident server knows
-    if call.event == AFTER and not call.failed:
-        turn.ledger.just_ran[turn.me.id] = call.tool
-    if TOOLS.get(just_ran) in (EDIT, REPLACE) and call.event != PROMPT:
-        credit_hooks(turn)
+    looked = call.event == BATCH and turn.ledger.just_ran == turn.me.id  # a moment ago, in a resident server
+    turn.ledger.just_ran = turn.me.id if call.event == AFTER else 0
+    if not (looked and turn.me.batches):
+        follow(turn, call)
     if call.event in (BEGIN, BEFORE):
         settle_overdue(turn)
     verdict = EVENTS[call.event](turn, call)
@@ -6446,7 +6431,6 @@ def handle(turn: Turn, call: Call) -> Verdict:
         return verdict  # notes wait: a host may drop them beside a denial
     try:
         may_be_last = call.event != BEFORE or (turn.idle and call.door == "command")  # of the call's events
-        looked = call.event == BATCH and just_ran
         if (may_be_last or is_blind(call, turn.me)) and not looked:
             look_out(turn)
         verdict.notes += take_notes(turn) if call.hears else []
@@ -6608,7 +6592,8 @@ def hook_handler(host: str, event: str = "", reads: bool = False, copy: str = ""
 
 def hook_block(host: str) -> dict[str, list[dict[str, Any]]]:
     """A read needs no check beforehand, so its hook comes only afterwards. Where the end of a batch is marked, a file
-    tool needs none afterwards: the file tells what it did, and one Python start settles a whole batch of edits."""
+    tool needs none afterwards: the file tells what it did, and one event settles a whole batch of edits, with whatever
+    a formatter hook did to them."""
     row, block = HOSTS[host], {}
     for name, event in row.events.items():
         tools = row.tools.split("|")

@@ -105,7 +105,7 @@ class Door:
         times = [] if tool == "Read" else [self.send("PreToolUse", fields)]
         if work:
             work()
-        if self.kind != "command" or tool in ("Read", "Bash"):
+        if tool in ("Read", "Bash"):
             times.append(self.send("PostToolUse", fields))
         return [*times, self.send("PostToolBatch", {})]
 

@@ -57,8 +57,8 @@ def test_the_plugins_events_and_matchers_are_those_of_the_host_table():
     hooks, writers = plugin_hooks(), matched([{"matcher": f"^({CLAUDE.tools})$"}])
     assert set(hooks) == set(CLAUDE.events)
     assert hooks["PreToolUse"][0]["matcher"] == f"^({CLAUDE.tools})$"
-    assert matched(hooks["PreToolUse"]) == matched(hooks["PostToolUseFailure"]) == writers
-    assert matched(hooks["PostToolUse"]) == writers | {"Read"}
+    for event in "PostToolUse", "PostToolUseFailure":
+        assert matched(hooks[event]) == matched(guard.hook_block("claude")[event])
     assert all(tool in (*guard.TOOLS, guard.DELEGATE, guard.DISMISS) or tool.startswith("mcp__") for tool in writers)
 
 

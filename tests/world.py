@@ -86,7 +86,9 @@ class Agent:
         fields = {"tool_name": tool, "tool_input": tool_input, "tool_use_id": f"call-{next(self.world.numbers)}"}
         texts = [self.event("PreToolUse", **fields)]
         if not Reply(*texts).denial:
-            texts.append(self.event("PostToolUseFailure" if work() is False else "PostToolUse", **fields))
+            event = "PostToolUseFailure" if work() is False else "PostToolUse"
+            if tool not in ("Edit", "Write", "NotebookEdit"):  # which no wiring hooks afterwards
+                texts.append(self.event(event, **fields))
         return Reply(*texts, self.event("PostToolBatch") if ends_batch else "")
 
     def read(self, name):
