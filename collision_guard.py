@@ -896,15 +896,12 @@ class Parser:
     def read_heredocs(self) -> None:
         waiting, self.heredocs = self.heredocs, []
         for body, delimiter, strips, expands in waiting:
-            lines = []
-            while self.at < len(self.text):
-                end = self.text.find("\n", self.at) % (len(self.text) + 1)
-                line = self.text[self.at : end].lstrip("\t" if strips else "")
-                self.at = min(end + 1, len(self.text))
-                if line == delimiter:
-                    break
-                lines.append(line + "\n")
-            text = "".join(lines)
+            self.budget.spend(len(delimiter) + 20)
+            closer = re.compile("\n" + ("\t*" if strips else "") + re.escape(delimiter[:1000]) + r"(?:\n|\Z)")
+            end = closer.search(self.text, self.at - 1)  # from the line break before the body
+            text = self.text[self.at : end.start() + 1 if end else None]
+            text = re.sub(r"(?m)^\t+", "", text) if strips else text
+            self.at = end.end() if end else len(self.text)
             body += Parser(text, self.budget, self.depth + 1).in_quotes("") if expands else [(TEXT, text, True)]
 
     def nested(self, read: Callable[[], T]) -> T:
@@ -4538,6 +4535,7 @@ class Ledger:
             self.connection = sqlite3.connect(self.path, timeout=0.01, isolation_level=None)
             self.run("PRAGMA synchronous = OFF")
             self.run("PRAGMA journal_mode = TRUNCATE")
+            self.run("PRAGMA cache_size = -512")  # KB, so that a resident server does not grow with the ledger
         version = self.run("PRAGMA user_version")[0][0]
         if not 0 <= version < 1000:
             raise sqlite3.DatabaseError("no release has this format")
