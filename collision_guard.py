@@ -256,6 +256,7 @@ class Host:
     title = ""
     hears = ""  # the events whose added context reaches the model
     tools = ""  # a pattern for the tools that may write
+    waits = ""  # and for the others that may take long, before which a batch's earlier writes are to be settled
     reader = ""  # its tool for reading a file
     processes = ""  # what its process may be named, where it does not give its pid
     session = ""  # the variable that names the session in its shell commands
@@ -276,6 +277,7 @@ HOSTS = {
         title="Claude Code",
         hears="SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure PostToolBatch",
         tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|Agent|TaskStop|mcp__.*",
+        waits="AskUserQuestion|ExitPlanMode|WebFetch|WebSearch|Skill|TaskOutput",
         reader="Read",
         session="CLAUDE_CODE_SESSION_ID",
         resume="claude --resume",
@@ -3829,7 +3831,7 @@ def play_git(plan: Plan, is_shared: Callable[[Checkout], bool]) -> None:
 
 
 def objects_made(plan: Plan, makes: Sequence[list[str]], began: int, is_taken: Callable[[str], bool]) -> list[str]:
-    """Keys of the newest commits and stash entries stored since the disk time `began`, those with no maker first."""
+    """The keys of the newest commits and stash entries with no maker that were stored since the disk time `began`."""
     keys = []
     for kind, root in {(kind, root) for kind, root in makes}:
         checkout = checkout_of(root)
@@ -3843,7 +3845,7 @@ def objects_made(plan: Plan, makes: Sequence[list[str]], began: int, is_taken: C
         repo = Repo(checkout, plan)
         names = repo.stashes() if kind == STASH else repo.git("rev-list", "-g", "-n", "50", "HEAD", "--").split()
         new = [f"{kind}:{name}" for name in dict.fromkeys(names) if checkout.stored_since(name, began)]
-        keys += sorted(new, key=is_taken)[: makes.count([kind, root])]
+        keys += [key for key in new if not is_taken(key)][: makes.count([kind, root])]
     return keys
 
 
@@ -4239,6 +4241,7 @@ class Pending(Row):
     mark: int = 0  # of its claim
     tick: int = 0  # of a read
     saved: str = ""  # why a copy was made first: PEERS, LEFT, OUTSIDE or QUIET
+    content: str = ""  # the digest of what a Write is to leave
     added: str = ""
     removed: str = ""
     unseen: str = ""  # OUTSIDE or QUIET if the caller has not seen this version
@@ -4796,7 +4799,7 @@ class Loss:
             manifest = json.loads(read_text(self.folder + "/manifest.json", MAX_COPY))
             self.at, self.cause = float(manifest["at"]), str(manifest["cause"])
             self.announced = bool(manifest["announced"])
-            fields = (("path", str), ("name", str), ("mode", int), ("size", int))
+            fields = (("path", str), ("name", str), ("mode", int), ("size", int), ("left", str))
             self.files = [{name: kind(file[name]) for name, kind in fields} for file in manifest["files"]]
         except (ValueError, KeyError, TypeError):
             return False
@@ -4826,7 +4829,7 @@ class Loss:
                 os.makedirs(self.folder, 0o700, exist_ok=True)
             name = str(int(self.files[-1]["name"]) + 1 if self.files else 0)
             write_private(f"{self.folder}/{name}", data, durable=True)
-            self.files.append({"path": path, "name": name, "mode": mode, "size": len(data)})
+            self.files.append({"path": path, "name": name, "mode": mode, "size": len(data), "left": ""})
             room -= len(data)
         if len(self.files) > count:
             self.store()
@@ -4838,13 +4841,16 @@ class Loss:
     def size(self) -> int:
         return sum(file["size"] for file in self.files)
 
-    def trim(self, unharmed: set[str], announced: bool) -> None:
-        """Lets go of the files that the call left alone after all."""
+    def trim(self, unharmed: set[str], announced: bool, versions: Iterable[Version] = ()) -> None:
+        """Lets go of the files that the call left alone after all. Of several, it notes what took their place."""
         spare = [file for file in self.files if file["path"] in unharmed]
         self.files = [file for file in self.files if file["path"] not in unharmed]
+        left = {version.path: version.digest for version in versions} if self.files[1:] else {}
+        for file in self.files:
+            file["left"] = left.get(file["path"], file["left"])
         if not self.files:
             remove_folder(self.folder)
-        elif spare or announced > self.announced:
+        elif spare or left or announced > self.announced:
             self.announced = self.announced or announced
             self.store()
             for file in spare:
@@ -4922,8 +4928,8 @@ NOTES = {
     "blamed": "{files}, which {other} is working on, changed while your command ran. Check that you meant that.",
     "gone": "Your uncommitted work in {files} is gone: removed, overwritten or back as it was, and not by you. "
     "The user may have meant this, so ask before you restore it.",
-    "gone meanwhile": "Your uncommitted work in {files} is gone: removed, overwritten or back as it was. Your own "
-    "background command may have done that. If not, the user may have meant it, so ask before you restore it.",
+    "gone meanwhile": "Your uncommitted work in {files} is gone: removed, overwritten or back as it was. A command "
+    "of yours may have done that. If not, the user may have meant it, so ask before you restore it.",
     LEFT: "You discarded uncommitted work that an ended session left in {files}.",
     OUTSIDE: "You replaced {files}, which something outside any session, such as the user's editor, had changed "
     "since you read it.",
@@ -5445,18 +5451,48 @@ def stops_by(turn: Turn, manager: str) -> list[Deed]:
     return turn.ledger.find(Deed, "key > 'service:' AND manager = ?", manager) if manager else []
 
 
-def find_changes(turn: Turn, actor: Actor, pending: Iterable[Pending], since: int) -> list[Change]:
-    """A version that another actor has written after the tick `since` is not this call's."""
-    changes = []
+def versions_changed(turn: Turn, pending: Iterable[Pending]) -> Iterator[tuple[Pending, Version]]:
     for item in pending:
         if item.how in FILE_HOWS and item.how != READ and turn.budget.seconds() > 0.3:
             now = turn.version(item.path)
-            others = "key = ? AND actor != ? AND stamp = ? AND wrote > ?"
-            if not now.differs(item.stamp, item.digest):
-                continue
-            if not turn.ledger.find(View, others, item.key, actor.id, now.stamp, since):
-                changes.append(Change(turn, actor, item, now))
-    return changes
+            if now.differs(item.stamp, item.digest):
+                yield item, now
+
+
+def is_anothers(turn: Turn, flight: Flight, item: Pending, now: Version, ended: bool) -> bool:
+    """Whether another actor has written this version since the call began, or another call may be writing it."""
+    since = "key = ? AND actor != ? AND stamp = ? AND wrote > ?"
+    if turn.ledger.find(View, since, item.key, flight.actor, now.stamp, flight.tick):
+        return True
+    if ended or (flight.actor == turn.me.id and not flight.loose):
+        return False
+    rivals = turn.ledger.find(Flight, "due > 0 AND NOT loose AND tick != ?", flight.tick)
+    return any(other.key == item.key and other.how != READ for rival in rivals for other in pending_of(rival))
+
+
+def is_undone(turn: Turn, flight: Flight, item: Pending, now: Version) -> bool:
+    """Whether the file is gone or back as it was before someone's work, which is not what the call was to do."""
+    earlier = (work.earlier.split() for work in turn.ledger.find(Work, "key = ? AND +open = 1", item.key))
+    if now.exists and not any(now.digest in digests for digests in earlier):
+        return False
+    if item.content:
+        return now.digest != item.content
+    if item.added:
+        return words_in(now.data or b"").isdisjoint(item.added.encode().split())
+    return bool(flight.background) and item.how == EDIT
+
+
+def find_changes(turn: Turn, flight: Flight, pending: Iterable[Pending], ended: bool) -> tuple[list[Change], set[str]]:
+    """What the call changed, and the keys of the files that something else has undone, which are left to Watching."""
+    changes, undone = [], set()
+    for item, now in versions_changed(turn, pending):
+        if is_anothers(turn, flight, item, now, ended):
+            continue
+        if is_undone(turn, flight, item, now):
+            undone.add(item.key)
+        else:
+            changes.append(Change(turn, turn.actor(flight.actor), item, now))
+    return changes, undone
 
 
 def made_by(turn: Turn, flight: Flight) -> list[str]:
@@ -5486,14 +5522,15 @@ def record_unseen(turn: Turn, flight: Flight, pending: Sequence[Pending], failed
 def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, failed: bool = False) -> None:
     """With `reported`, the host has said that the call ran. Otherwise only its files can tell."""
     ledger, actor, pending = turn.ledger, turn.actor(flight.actor), pending_of(flight)
-    changes = find_changes(turn, actor, pending, flight.tick)
-    made = made_by(turn, flight) if reported or flight.loose else []
-    idle = not (changes or made or final or reported)
+    ended = reported or (final and not flight.background)
+    changes, undone = find_changes(turn, flight, pending, ended)
+    made = made_by(turn, flight) if reported or (ended and flight.loose) else []
+    idle = not (changes or undone or final or reported)
     if idle and (flight.loose or turn.now - flight.at < RESERVATION):
         return
     assumed = reported or (final and bool(flight.loose))
     written = {change.before.key for change in changes if change.now.size or not change.now.exists}
-    over = [item for item in pending if final or is_over(item, assumed, item.key in written)]
+    over = [item for item in pending if final or item.key in undone or is_over(item, assumed, item.key in written)]
     twins = twins_of(turn, actor, changes)
     loss = loss_after(turn, flight, changes)
     saved = loss.paths()
@@ -5508,8 +5545,7 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
         for change in changes:
             record_change(turn, actor, change)
         for key in made:
-            if not ledger.find(Deed, "key = ?", key):  # or another call made it while this one ran
-                ledger.put(Deed(key=key, actor=actor.id, mark=ledger.tick(), at=turn.now))
+            ledger.put(Deed(key=key, actor=actor.id, mark=ledger.tick(), at=turn.now))
         announced = tell_of_changes(turn, actor, changes, loss.id, saved)
         tell_of_twins(turn, actor, twins)
         for item in over:
@@ -5517,10 +5553,10 @@ def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, fail
         if final:
             land(turn, flight)
         else:
-            flight.makes = "[]" if made else flight.makes
             fly_on(turn, flight, sorted(set(pending) - set(over), key=lambda item: item.key), changes)
     if saved:
-        loss.trim({item.path for item in over if item.saved} - {change.now.path for change in changes}, announced)
+        unharmed = {item.path for item in over if item.saved and item.key not in undone}
+        loss.trim(unharmed - {change.now.path for change in changes}, announced, (change.now for change in changes))
     if any(key.startswith(COMMIT) for key in made):
         close_committed(turn, ledger.find(Work, "checkout = ? AND open = 1", flight.checkout))
 
@@ -5558,7 +5594,7 @@ def fly_on(turn: Turn, flight: Flight, pending: Sequence[Pending], changes: Sequ
     set_pending(flight, pending)
     keeps_changing = not set(pending).isdisjoint(change.before for change in changes)
     flight.due = turn.now + MINUTE if keeps_changing or not flight.loose else turn.now
-    if flight.loose and not pending and flight.makes == "[]":  # nothing is left to look for until it is given up
+    if flight.loose and not pending:  # nothing is left to look for until it is given up
         flight.due = flight.at + turn.settings.ttl
     turn.ledger.put(flight)
 
@@ -5650,9 +5686,9 @@ def settle_written(turn: Turn) -> None:
             try_to_settle(turn, flight, final=True)
 
 
-def settle_own(turn: Turn) -> None:
-    """The caller's calls are over, whether they ran or were refused, except for those in the background."""
-    for flight in turn.ledger.find(Flight, "due > 0 AND +actor = ? AND NOT background", turn.me.id):
+def settle_own(turn: Turn, actor: Actor) -> None:
+    """The actor's calls are over, whether they ran or were refused, except for those in the background."""
+    for flight in turn.ledger.find(Flight, "due > 0 AND +actor = ? AND NOT background", actor.id):
         try_to_settle(turn, flight, final=True)
 
 
@@ -5746,8 +5782,10 @@ class Finding:
         # A server or watcher in the background may reformat a file, but is not taken to have destroyed one.
         suspects = [flight for flight in flights if not (flight.background and self.destroyed)]
         self.flight = author_of(turn, suspects, work.actor, harmless=not lost_words)
-        self.author = self.flight and turn.actor(self.flight.actor)
-        self.unsure = any(flight.background for flight in ([self.flight] if self.flight else flights))
+        sessions = {turn.actor(flight.actor).session for flight in suspects}
+        disputed = self.destroyed and len(sessions) > 1 and turn.actor(work.actor).session in sessions
+        self.author = turn.actor(self.flight.actor) if self.flight and not disputed else None
+        self.unsure = disputed or any(flight.background for flight in ([self.flight] if self.flight else flights))
         self.live = [row.actor for row in rows if self.altered and is_live(turn, turn.actor(row.actor))]
         self.own = bool(self.author and work.actor in (self.author.id, self.author.parent))
         thinned = lost_words and not work.kept and (self.unsure or not self.own)
@@ -5799,7 +5837,7 @@ def record_findings(turn: Turn, findings: Sequence[Finding]) -> None:
         tell_of_loss(turn, notes, loss.id, saved)
         ledger.tick(loss.size())
     if saved:
-        loss.trim(saved - current, bool(notes))
+        loss.trim(saved - current, bool(notes), (finding.now for finding in findings))
 
 
 def record_finding(turn: Turn, finding: Finding) -> None:
@@ -5966,6 +6004,8 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
             item.unread = OUTSIDE if (unseen, effect.how) == (OUTSIDE, EDIT) else QUIET if item.later else ""
         else:
             item.last, item.manager = effect.position == plan.programs, effect.manager
+        if TOOLS.get(call.tool) == REPLACE:
+            item.content = checksum(text_in(call.input, "content").encode(errors="replace"))
         item.added, item.removed = (
             words_only_in(call, "new_string", "old_string"),
             words_only_in(call, "old_string", "new_string"),
@@ -6279,7 +6319,7 @@ def plan_for(turn: Turn, call: Call) -> Plan:
 
 def on_before(turn: Turn, call: Call) -> Verdict:
     if is_blind(call, turn.me):
-        settle_own(turn)
+        settle_own(turn, turn.me)
     else:
         settle_written(turn)
     return Verdict() if TOOLS.get(call.tool) == READ else check(turn, call, plan_for(turn, call))
@@ -6319,6 +6359,7 @@ def detach(turn: Turn, call: Call, flight: Flight) -> None:
 def end_subagents(turn: Turn, where: str, value: object) -> None:
     """One that is stopped or interrupted fires no event of its own."""
     for child in turn.ledger.find(Actor, f"session = ? AND fate = '' AND {where}", turn.me.session, value):
+        settle_own(turn, child)
         with turn.ledger:
             end_actor(turn, turn.actor(child.id), "ended")
 
@@ -6335,13 +6376,13 @@ def on_batch(turn: Turn, _call: Call) -> Verdict:
     if turn.ledger.find(Told, "actor = ? AND unseen = 1 LIMIT 1", turn.me.id):
         with turn.ledger:
             turn.ledger.change(Told, "unseen = 0, calls = ''", "actor = ? AND unseen = 1", turn.me.id)
-    settle_own(turn)
+    settle_own(turn, turn.me)
     return Verdict()
 
 
 def on_end(turn: Turn, call: Call) -> Verdict:
     if call.event == END or call.agent:
-        settle_own(turn)
+        settle_own(turn, turn.me)
         with turn.ledger:
             end_actor(turn, turn.me, "ended")
     return Verdict()
@@ -6594,7 +6635,7 @@ def hook_block(host: str) -> dict[str, list[dict[str, Any]]]:
     a formatter hook did to them."""
     row, block = HOSTS[host], {}
     for name, event in row.events.items():
-        tools = row.tools.split("|")
+        tools = row.tools.split("|") + (row.waits.split("|") if event == BEFORE and row.waits else [])
         if event == AFTER and BATCH in row.events.values():
             tools = [tool for tool in tools if TOOLS.get(tool) not in FILE_HOWS]
         matcher = {"matcher": f"^({'|'.join(tools)})$"} if event in (BEFORE, AFTER) else {}
@@ -7272,14 +7313,15 @@ def restore_targets(loss: Loss, target: str) -> dict[str, dict[str, Any]]:
 
 
 def written_since(turn: Turn, loss: Loss) -> set[str]:
-    """The loss's files that hold newer work than the write that caused it."""
-    keys = {key_of(file["path"]): file for file in loss.files}
-    review(turn, list(keys))
+    """The loss's files that hold a version which a session wrote afterwards."""
+    files = {key_of(file["path"]): file for file in loss.files}
+    review(turn, list(files))
     newer = set()
-    for key, rows in turn.ledger.by_key(Work, keys, "+open = 1 AND at > ?", loss.at).items():
-        saved = Version(f"{loss.folder}/{keys[key]['name']}").digest
-        if any(saved not in (work.digest, work.earlier.rpartition(" ")[2]) for work in rows):
-            newer.add(keys[key]["path"])
+    for key, views in turn.ledger.by_key(View, files, "wrote AND at > ?", loss.at).items():
+        file = files[key]
+        now, saved = Version(file["path"]).digest, Version(f"{loss.folder}/{file['name']}").digest
+        if now not in (saved, file["left"], ABSENT) and any(view.digest == now for view in views):
+            newer.add(file["path"])
     return newer
 
 
@@ -7336,7 +7378,7 @@ def record_restore(turn: Turn, request: Request, paths: Iterable[str], undo: Los
     """It is a write like any other: the version is its writer's work again, and whoever loses one is told."""
     me = caller(turn, request)
     pending = [Pending(how=REPLACE, key=key_of(real_path(path, False)), path=real_path(path, False)) for path in paths]
-    changes = find_changes(turn, me, pending, RUNNING)
+    changes = [Change(turn, me, item, now) for item, now in versions_changed(turn, pending)]
     notes: dict[tuple[int, str, int], set[str]] = {}
     with turn.ledger:
         for change in changes:

@@ -74,13 +74,30 @@ def test_many_quiet_ones_do_not_hide_a_later_write(w):
     assert "late.txt" in b.read(TAX).notes
 
 
-def test_its_commit_is_its_own_and_a_later_one_is_not(w):
+def test_a_later_commit_is_not_its_own(w):
     a, b = w.sessions(2)
     a.edit(PAY)
-    a.bash(f"git commit -qm a {PAY}", run_in_background=True)
-    assert a.id in b.bash("git commit --amend -m x", run=False).denial
+    a.bash(f"make test && git commit -qm a {PAY}", run=False, run_in_background=True)
     b.edit(CART)
-    b.bash(f"git commit -qm b {CART}")
+    command = f"git commit -qm b {CART}"
+    b.call("Bash", {"command": command + " && make test"}, lambda: w.sh(command) and a.read(TAX))
     w.later(46)
     a.read(TAX)
     assert not b.bash("git commit -q --amend -m better").denial
+
+
+def test_a_formatter_that_has_changed_nothing_hides_no_revert(w):
+    a = w.session()
+    a.edit(PAY, "precious")
+    a.bash("ruff format . && serve", run=False, run_in_background=True)
+    w.sh("git checkout -- .")
+    assert "gone" in a.read(TAX).notes and "precious" in rescued(w)
+
+
+def test_a_waiting_formatter_is_not_credited_with_a_peers_edit(w):
+    a, b = w.sessions(2)
+    b.read(CART)
+    a.bash("ruff format . && serve", run=False, run_in_background=True)
+    b.edit(CART, read=False, ends_batch=False)
+    b.write(TAX)
+    assert b.id in a.bash(f"git checkout -- {CART}").denial

@@ -539,3 +539,14 @@ def test_a_denial_names_the_files_of_every_holder(w):
         holder.write(f"part{number}.txt")
     denial = caller.bash("sed -i s/a/b/ part*.txt", run=False).denial
     assert all(f"part{number}.txt" in denial for number in range(6))
+
+
+def test_what_a_stopped_subagents_command_had_written_passes_to_its_parent(w):
+    parent, peer = w.sessions(2)
+    child = parent.subagent()
+    command = f"echo x >> {PAY} && make test && echo y >> {TAX}"
+    child.event("PreToolUse", tool_name="Bash", tool_input={"command": command}, tool_use_id="long")
+    w.sh(f"echo x >> {PAY}")
+    parent.call("TaskStop", {"task_id": child.agent})
+    assert parent.id in peer.bash(f"git checkout -- {PAY}").denial
+    assert peer.edit(TAX).silent

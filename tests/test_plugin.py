@@ -56,7 +56,7 @@ def test_the_hooks_file_has_no_key_that_would_void_it_in_codex():
 def test_the_plugins_events_and_matchers_are_those_of_the_host_table():
     hooks, writers = plugin_hooks(), matched([{"matcher": f"^({CLAUDE.tools})$"}])
     assert set(hooks) == set(CLAUDE.events)
-    assert hooks["PreToolUse"][0]["matcher"] == f"^({CLAUDE.tools})$"
+    assert hooks["PreToolUse"][0]["matcher"] == guard.hook_block("claude")["PreToolUse"][0]["matcher"]
     for event in "PostToolUse", "PostToolUseFailure":
         assert matched(hooks[event]) == matched(guard.hook_block("claude")[event])
     assert all(tool in (*guard.TOOLS, guard.DELEGATE, guard.DISMISS) or tool.startswith("mcp__") for tool in writers)

@@ -457,3 +457,44 @@ def test_an_edit_with_no_hook_after_it_is_kept_from_the_next_call_on(tmp_path):
         assert w.text(PAY) == "precious\n"
     finally:
         w.close()
+
+
+def test_an_edit_that_waits_for_permission_is_not_credited_with_a_peers_write(w):
+    a, b = w.sessions(2)
+    a.edit(PAY, "precious")
+    a.event("PreToolUse", tool_name="Edit", tool_input={"file_path": PAY}, tool_use_id="waits")
+    assert b.write(PAY).denial
+    b.write(PAY, ends_batch=False)
+    b.write(CART)
+    a.event("PostToolBatch")
+    w.guard("restore", restore_id(a.heard))
+    assert "precious" in w.text(PAY)
+
+
+@pytest.mark.parametrize("tool", ["edit", "write"])
+def test_a_revert_before_a_write_is_settled_is_not_taken_for_that_write(w, tool):
+    a = w.session()
+    a.edit(PAY, "precious")
+    getattr(a, tool)(PAY, "second", ends_batch=False)
+    w.sh("git checkout -- .")
+    a.event("PostToolBatch")
+    w.guard("restore", restore_id(a.heard))
+    assert "precious" in w.text(PAY)
+
+
+def test_a_persons_edit_while_a_question_is_open_is_not_taken_for_the_write_before_it(w):
+    a = w.session()
+    a.write(PAY, "a plan\n", ends_batch=False)
+    a.event("PreToolUse", tool_name="AskUserQuestion", tool_input={}, tool_use_id="asks")
+    w.sh(f"echo precious >> {PAY}")
+    a.event("PostToolBatch")
+    w.guard("restore", restore_id(a.write(PAY).notes))
+    assert "precious" in w.text(PAY)
+
+
+def test_work_destroyed_while_two_sessions_scripts_run_is_reported_and_blames_nobody(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    w.script("tidy", "git checkout -- .")
+    told = a.call("Bash", {"command": "make test"}, lambda: b.bash("tidy")).notes
+    assert "gone" in told and b.id not in told and not b.heard
