@@ -6624,7 +6624,8 @@ def hook_handler(host: str, event: str = "", reads: bool = False, copy: str = ""
     python = shell_word(sys.executable)
     command = f"{python} -IS -c {script} 2>/dev/null || true"
     if host == "claude":  # only exit code 2 blocks there, so the shell need not stay to hide a broken interpreter's
-        command = f"[ ! -x {python} ] || exec {python} -IS -c {script} 2>/dev/null"
+        # In the C locale Python loads no locale files, and takes file names as UTF-8, which is how the host sends them.
+        command = f"[ ! -x {python} ] || LC_ALL=C exec {python} -IS -c {script} 2>/dev/null"
         command = f"{QUIET_TEST} || {command}" if event in (AFTER, BATCH) and not reads else command
     return {**handler, "command": command}
 
