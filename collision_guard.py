@@ -4640,8 +4640,9 @@ class Ledger:
         folder = f"{self.home}/damaged/{self.inode}"
         try:
             os.makedirs(folder, 0o700)
-        except FileExistsError:
-            time.sleep(0.1)  # the other is moving it, unless it was killed on the way
+        except FileExistsError:  # the other is moving it, unless it was killed on the way
+            while not self.has_moved() and self.budget.seconds() > 1:
+                time.sleep(0.02)
         if not self.has_moved():
             remove_file(self.path + "-journal")
             os.replace(self.path, folder + "/ledger.sqlite")
@@ -6480,8 +6481,8 @@ def handle(turn: Turn, call: Call) -> Verdict:
     return verdict
 
 
-def with_ledger(settings: Settings, ledger: Ledger, budget: Budget, work: Callable[[Turn], T]) -> T:
-    """The work is done once more if the ledger was damaged, was rebuilt meanwhile, or was opened while read-only."""
+def with_ledger(settings: Settings, ledger: Ledger, budget: Budget, work: Callable[[Turn], T], retries: int = 2) -> T:
+    """The work is done again if the ledger was damaged, was being rebuilt meanwhile, or was opened while read-only."""
     try:
         ledger.open(budget)
         return work(Turn(settings, ledger, budget))
@@ -6489,13 +6490,12 @@ def with_ledger(settings: Settings, ledger: Ledger, budget: Budget, work: Callab
         outdated = isinstance(error, sqlite3.Error) and (ledger.has_moved() or "readonly" in str(error))
         damaged = not outdated and ledger.is_damaged(error)
         ledger.close()
-        if not outdated and not damaged:
+        if not retries or not (outdated or damaged or "no such table" in str(error)):
             raise
     if damaged:
         log(settings, "fault", "the ledger was damaged and has been set aside")
         ledger.set_aside()
-    ledger.open(budget)
-    return work(Turn(settings, ledger, budget))
+    return with_ledger(settings, ledger, budget, work, retries - 1)
 
 
 # ======================================================================================================================

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from world import PAY, Reply, restore_id
 
+import collision_guard as guard
+
 RACERS = 32
 
 
@@ -154,3 +156,12 @@ def test_racers_that_all_find_the_ledger_damaged_rebuild_one_and_one_wins(rough,
         winners = race(agents, PAY)
         others = [line for line in rough.faults() if "set aside" not in line]
         assert (number, len(winners), others) == (number, 1, [])
+
+
+def test_a_table_that_seems_missing_while_the_ledger_is_rebuilt_is_tried_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLLISION_GUARD_HOME", str(tmp_path))
+    settings, tables = guard.Settings(), ["state", "not_made_yet"]
+    ledger = guard.Ledger(settings.home)
+    rows = guard.with_ledger(settings, ledger, guard.Budget(), lambda _: ledger.run(f"SELECT 1 FROM {tables.pop()}"))
+    ledger.close()
+    assert rows == [(1,)] and not (tmp_path / "damaged").exists()
