@@ -4483,7 +4483,8 @@ def is_overwritten(written: bytes, work: Work, present: bytes) -> bool:
         return True
     if not new or not new <= before or new & after:
         return False
-    return all(present.lower().count(word) > written.lower().count(word) for word in work.removed.encode().split())
+    present, written = present.lower(), written.lower()
+    return all(present.count(word) > written.count(word) for word in work.removed.encode().split())
 
 
 # ======================================================================================================================
@@ -5440,10 +5441,9 @@ def record_other(turn: Turn, actor: Actor, flight: Flight, item: Pending) -> Non
 
 def stops_undone(turn: Turn, item: Pending) -> list[Deed]:
     """The earlier stops of a service and its parts. After a start, what it is a part of is not stopped as a whole."""
-    wholes = [] if item.how == STOP else keys_around(item.key)[-1:]
-    stops = turn.ledger.beneath(Deed, item.key)
-    stops += [deed for key in (item.key, *wholes) for deed in turn.ledger.find(Deed, "key = ?", key)]
+    stops = turn.ledger.find(Deed, "key = ?", item.key) + turn.ledger.beneath(Deed, item.key)
     if item.how != STOP:
+        stops += turn.ledger.find(Deed, "key = ?", keys_around(item.key)[-1])
         stops += [deed for deed in stops_by(turn, item.manager) if EVERY_SERVICE in (deed.key, item.key)]
     return stops
 
@@ -5906,7 +5906,7 @@ def service_parts(turn: Turn, whole: Effect) -> list[str]:
     return [claim.key for claim in turn.ledger.beneath(Claim, whole.key)] if whole.how in (STOP, RESTART) else []
 
 
-def thinned(turn: Turn, effects: list[Effect]) -> list[Effect]:
+def most_relevant(turn: Turn, effects: list[Effect]) -> list[Effect]:
     """Of the many files that git may change, those that somebody knows come first, and few others are kept."""
     keys = [effect.key for effect in effects]
     known = {*turn.ledger.by_key(View, keys), *turn.ledger.by_key(Work, keys)}
@@ -5934,7 +5934,7 @@ def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
             part = plan.effects.setdefault((key, whole.row), Effect(whole.how, key, key))
             part.row, part.position, part.manager = whole.row, whole.position, whole.manager
     effects = list(plan.effects.values())
-    return thinned(turn, effects) if len(effects) > MAX_UNKNOWN else effects
+    return most_relevant(turn, effects) if len(effects) > MAX_UNKNOWN else effects
 
 
 def writes_file(effect: Effect) -> bool:
@@ -6007,19 +6007,20 @@ def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], f
             item.last, item.manager = effect.position == plan.programs, effect.manager
         if TOOLS.get(call.tool) == REPLACE:
             item.content = checksum(text_in(call.input, "content").encode(errors="replace"))
-        item.added, item.removed = (
-            words_only_in(call, "new_string", "old_string"),
-            words_only_in(call, "old_string", "new_string"),
-        )
+        if "new_string" in call.input or "old_string" in call.input:
+            item.added, item.removed = words_exchanged(call)
     return [*pending.values(), *reads_of(turn, plan)]
 
 
-def words_only_in(call: Call, field: str, other: str) -> str:
-    """The longest few words that one side of an Edit has and the other lacks."""
-    if field not in call.input:
-        return ""
-    here, there = (words_in(text_in(call.input, name)[:9999].encode(errors="replace")) for name in (field, other))
-    return b" ".join(word[:99] for word in sorted(here - there, key=len)[-8:]).decode()
+def words_exchanged(call: Call) -> tuple[str, str]:
+    """The longest few words that an Edit brings in, and those that it takes out."""
+
+    def longest(words: set[bytes]) -> str:
+        return b" ".join(word[:99] for word in sorted(words, key=len)[-8:]).decode()
+
+    new, old = (text_in(call.input, name)[:9999].encode(errors="replace") for name in ("new_string", "old_string"))
+    brought, taken = words_in(new), words_in(old)
+    return longest(brought - taken), longest(taken - brought)
 
 
 def unseen_in(turn: Turn, effect: Effect, facts: Facts) -> str:
