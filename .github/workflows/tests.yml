@@ -29,10 +29,14 @@ jobs:
     timeout-minutes: 45
     defaults:
       run:
-        shell: bash # on Windows this is Git Bash, which the tests' shell commands need
+        # On Windows this is Git Bash, which puts itself first on the PATH. The tests must look it up there: a program
+        # started as plain `bash` is sought in System32 first, where it is the stub for WSL.
+        shell: bash
     steps:
       - run: git config --global core.autocrlf false
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the upgrade tests take the last release from the history
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
