@@ -1,24 +1,40 @@
 #!/usr/bin/env python3
 """Collision Guard: stops coding-agent sessions on one machine from undoing each other's work.
 
-    payload -> Call -> Plan of Effects -> one transaction around decide() -> Verdict -> reply
+The guard sits in the hooks of every session, and all of them share one ledger. It does two things, and keeps them apart.
 
-Each section has one job and uses only those above it. The one exception is `$(...)`, for which Shell words calls
-Shell flow.
+It predicts only in order to deny. Before a call, it reads the call's text, runs none of it, and lists what the call
+would touch. One transaction then compares that list with what peers hold, and either denies the call or reserves it:
 
-Ground     Types, Hosts, Keys, Files, Streams, Checkouts
-Reading    Shell syntax, Arguments, Shell words, Shell flow, Shell builtins, File programs, Patches and archives,
-           Formatters, Inline code, List programs, Services, Program table, PowerShell, Git, Tool meaning
-Deciding   Liveness, Records, Rules, Ledger, Log, Rescue, Wording
-Acting     Actors, Settling, Watching, Checking, Upkeep, Events
-Doors      Payloads, Wiring, Board, Self-test, Requests, Sharing, Restoring, Commands, Server, Entry
+    payload -> Call -> Plan of Effects -> check() -> Verdict -> reply
 
-A command hook pays for every import on every tool call, so a module that only some calls need is imported where it
-is used, and no regular expression is compiled before it is needed.
+Everything else it learns by looking. Each file that a session reads or writes is followed in a weave, which knows who
+added or removed each line and whether that is committed. Whenever a followed file or HEAD has changed, one function
+works out who did it and what it did to whose lines. It is safe to call at any time, and twice:
+
+    observe(paths) -> a Step for each changed file -> Weave -> claims, losses, notes
+
+`diff`, `commit` and `undo` are views of the weaves. `restore` merges the saved copies of a loss into the present file.
+
+An actor is a session or one of its subagents. A peer is any other live actor. Order is told by the ticks of one counter
+and never by the clock, which may jump.
+
+Each section has one job and uses only those above it:
+
+    Ground      Basics, Hosts, Paths, Files, Repositories, Processes
+    Predicting  Plans, Shell syntax, Shell evaluation, Programs, Inline code, PowerShell, Git commands, Tools
+    Knowing     Differences, Weaves, Ledger, Rescue, Wording
+    Acting      Actors, Observing, Calls, Checking, Events
+    Doors       Payloads, Wiring, Self-test, Requests, Board, Claiming, Taking back, Committing, Entry
+
+A command hook pays for every import on every tool call, so a module that only some calls need is imported where it is
+used, and no regular expression is compiled before it is needed.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 import os
 import re
@@ -33,20 +49,21 @@ if sys.hexversion < 0x030900F0:
 
 TYPE_CHECKING = False  # importing typing would cost each command hook 4 ms
 if TYPE_CHECKING:
-    import ast
-    from collections.abc import Callable, Iterable, Iterator, Sequence
+    from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
     from typing import Any, BinaryIO, TypeVar
 
     R = TypeVar("R", bound="Row")
     T = TypeVar("T")
-    Part = tuple[str, Any, bool]  # kind, value, whether it stood in quotes
+    Part = tuple[str, Any, bool]  # of a shell word: kind, value, whether it stood in quotes
     Word = list[Part]
     Program = Callable[["Shell", "Run"], "Output | None"]
+    Content = tuple[bytes, bytes]  # a file's mode as git spells it, and its bytes; both are empty if it is absent
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
+
 
 # ======================================================================================================================
-# Types: the limits, the settings, and the values that pass between sections
+# Basics: the limits, the settings, and the values that pass between sections
 # ======================================================================================================================
 
 WINDOWS = sys.platform == "win32"
@@ -54,6 +71,7 @@ MACOS = sys.platform == "darwin"
 MINUTE, HOUR, DAY, MB = 60, 3600, 86400, 1 << 20
 
 MAX_WAIT = 1.9  # seconds for one hook call, all its waits together
+TIME_TO_ANSWER = 0.5  # of those, what is kept back from git and from looking at files, to record and to reply
 MAX_PAYLOAD = 8 * MB
 MAX_COMMAND = MB
 MAX_SCRIPT = MB // 8  # inline Python or JavaScript
@@ -61,30 +79,32 @@ MAX_NESTING = 40
 MAX_STEPS = 2_000_000  # of reading one call: tokens, folder entries, text made by expansion
 MAX_FILES = 5000  # that one call names
 MAX_COPY = 10 * MB
-SMALL_FOLDER = 200  # files
-MAX_UNKNOWN = 200  # files that one git command is followed in, beside those that the ledger knows
+SMALL_FOLDER = 200  # files; in a larger folder, or a larger git command, only this many unknown ones are followed
+KEEP = 7 * DAY  # how long lost work, and what the ledger knows of a stopped session, is kept
+KEEP_WORK = 4 * KEEP  # and uncommitted work that nobody touches
 
 UNKNOWN = "\0"  # stands for text that only running the command would tell; no real argument can hold it
 
-# What a call does to a file, from the mildest to the most destructive, and to anything else.
+# What a call does to a file, from the mildest to the most destructive.
 FILE_HOWS = READ, EDIT, MOVE, REVERT, REPLACE, REMOVE = "read", "edit", "move", "revert", "replace", "remove"
+DESTROYS = (REVERT, REPLACE, REMOVE)
+# What else may change a file: a program whose writes its text does not tell, and two of the guard's own commands.
+SCRIPT, UNDO, RESTORE = "script", "undo", "restore"
+# What a call does to anything but a file.
 START, STOP, RESTART, CHANGE, TOUCH = "start", "stop", "restart", "change", "touch"
 
-# Why a call is denied. Those from DISCARD on are the rows of the git table in docs/rules.md.
-HELD, STALE, STOPPED = "held", "stale", "stopped"
-DISCARD, TAKE, HEAD, REWRITE, STASH, COMMIT, WORKTREE = (
-    "discard", "take", "head", "rewrite", "stash", "commit", "worktree",
+# The rules, each of which is a reason for a denial. Those in GIT_RULES are the rows of the table in docs/rules.md.
+HELD, STALE, STOPPED, NEWS, PROCESS, UNJUDGED = "held", "stale", "stopped", "news", "process", "unjudged"
+GIT_RULES = DISCARD, TAKE, HEAD, REWRITE, STASH, COMMIT, SQUASH, BRANCH, WORKTREE = (
+    "discard", "take", "head", "rewrite", "stash", "commit", "squash", "branch", "worktree",
 )  # fmt: skip
 
-# Whether a call may write a file after its host has reported its end.
-NEVER, ONCE, OFTEN = 0, 1, 2
-
-# Events, whatever a host calls them.
+# Events, whatever a host calls them. After BATCH, none of the actor's foreground calls is still running.
 BEGIN, PROMPT, BEFORE, AFTER, BATCH, AGENT_END, END = "begin", "prompt", "before", "after", "batch", "agent-end", "end"
 
 
 class Unchecked(Exception):
-    """The call is past a limit or cannot be read. It passes, with a line in the log."""
+    """A part of the call is past a limit or cannot be read. It passes, with a line in the log."""
 
 
 class Refusal(Exception):
@@ -156,12 +176,14 @@ def default_home() -> str:
 class Call:
     """One hook event, in terms that every host shares."""
 
-    agent = tool = id = ""
+    agent = tool = id = prompt = ""
     pid = 0
     failed = False
     detached = False  # its command runs in the background
-    cleared = False  # the session takes the place of its process's earlier ones
+    source = ""  # why a session begins or ends, such as "clear" or "compact"
+    task = ""  # the subagent that it has started or stopped
     hears = True  # context sent in reply to this event reaches the model
+    by_person = False  # a slash command's shell, which no model repeats and no event ends
     door = "command"  # or "server"; or "standby", which sees no reads and no ends of calls
 
     def __init__(self, host: str, event: str, session: str, cwd: str) -> None:
@@ -174,52 +196,38 @@ class Call:
         return checksum(json.dumps([self.tool, essence], sort_keys=True).encode())
 
 
-class Effect:
-    """One thing that a call does to one resource."""
-
-    row = HELD  # the rule that judges it
-    claims = True
-    covers: Callable[[str], bool] | None = None  # for a sweep: which paths, relative to its folder, it reaches
-    later = NEVER
-    swept = False  # the call did not name this file
-    position = 0  # which of the command's programs does it; only the last one decides the exit status
-    others: Sequence[str] = ()  # more keys that bear on it, such as the whole stash list
-    manager = ""  # of a service, if that manager can start or stop all of its services at once
-
-    def __init__(self, how: str, path: str, key: str) -> None:
-        self.how, self.path, self.key = how, path, key
-
-
-class Plan:
-    """Everything that a call is taken to do."""
-
-    def __init__(self, settings: Settings, budget: Budget) -> None:
-        self.settings, self.budget = settings, budget
-        self.effects: dict[tuple[str, str], Effect] = {}
-        self.sweeps: list[Effect] = []
-        self.reads: dict[str, str] = {}
-        self.git: list[tuple[str, list[str], str]] = []  # folder, arguments, standard input
-        self.opaque = False  # it runs something that may write files which its text does not name
-        self.background = False
-        self.later = NEVER  # for the part of the command that is being read
-        self.programs = 0
-        self.folder = ""  # where its first opaque program runs
-        self.makes: list[tuple[str, str]] = []  # COMMIT or STASH, and the checkout, for each command that may make one
-        self.asks = ""  # a tool that matters though it changes no file, or a checksum of a guard command's arguments
-
-
 class Verdict:
-    def __init__(self, denial: str = "", notes: Iterable[str] = ()) -> None:
-        self.denial, self.notes = denial, list(notes)
+    """`notes` are for the model, and `alerts` for the person."""
+
+    def __init__(self, denial: str = "", notes: Iterable[str] = (), alerts: Iterable[str] = ()) -> None:
+        self.denial, self.notes, self.alerts = denial, list(notes), list(alerts)
 
 
 def checksum(data: bytes) -> str:
-    """Tells versions of one file apart. It is never a name or a proof, so it need not pay for importing hashlib."""
+    """A hint that two texts are the same. No copy is ever named by it, so it need not pay for importing hashlib."""
     return f"{len(data):x}-{zlib.crc32(data):08x}{zlib.adler32(data):08x}"
 
 
 def first(items: Iterable[T], count: int) -> list[T]:
-    return [item for _, item in zip(range(count), items)]
+    return list(itertools.islice(items, count))
+
+
+def grouped(items: Iterable[T], key_for: Callable[[T], Any]) -> dict[Any, list[T]]:
+    groups: dict[Any, list[T]] = {}
+    for item in items:
+        groups.setdefault(key_for(item), []).append(item)
+    return groups
+
+
+def text_in(given: object, *names: str) -> str:
+    """The first of these fields that holds text, in a JSON value of any shape."""
+    values = map(given.get, names) if isinstance(given, dict) else ()
+    return next((value for value in values if value and isinstance(value, str)), "")
+
+
+def texts_of(value: object) -> list[str]:
+    items = value[:MAX_FILES] if isinstance(value, list) else [value]
+    return [str(item) for item in items if type(item) in (str, int) and item != ""]
 
 
 def escaped(text: str, most: int = 200) -> str:
@@ -230,7 +238,7 @@ def escaped(text: str, most: int = 200) -> str:
 
 def quoted(text: str, most: int = 200) -> str:
     """Foreign text as a quotation that it cannot close, nor can it close a tag that the host puts around it."""
-    return '"' + escaped(text, most).replace('"', '\\"').replace("</", "<\\/") + '"'
+    return '"' + escaped(text.replace("\\", "\\\\"), most).replace('"', '\\"').replace("</", "<\\/") + '"'
 
 
 def checked_id(text: str) -> str:
@@ -241,22 +249,28 @@ def checked_id(text: str) -> str:
     return text
 
 
+def shell_word(text: str) -> str:
+    safe = text and all(char.isalnum() or char in "@%+=:,./-_" for char in text)
+    return text if safe else "'" + text.replace("'", "'\\''") + "'"
+
+
 # ======================================================================================================================
 # Hosts: all that differs from one coding agent to the next, except the shape of its payloads and replies
 # ======================================================================================================================
 
 PERSON = "person"  # in place of a host, for someone at a terminal
-CLAUDE_EVENTS = {
+COMMON_EVENTS = {
     "SessionStart": BEGIN, "UserPromptSubmit": PROMPT, "PreToolUse": BEFORE, "PostToolUse": AFTER,
-    "PostToolUseFailure": AFTER, "PostToolBatch": BATCH, "SubagentStop": AGENT_END, "SessionEnd": END,
+    "SubagentStop": AGENT_END, "SessionEnd": END,
 }  # fmt: skip
+CLAUDE_EVENTS = {**COMMON_EVENTS, "PostToolUseFailure": AFTER, "PostToolBatch": BATCH}
 
 
 class Host:
     title = ""
     hears = ""  # the events whose added context reaches the model
     tools = ""  # a pattern for the tools that may write
-    waits = ""  # and for the others that may take long, before which a batch's earlier writes are to be settled
+    waits = ""  # and for the others that may take long, before which a batch's earlier writes are to be recorded
     reader = ""  # its tool for reading a file
     processes = ""  # what its process may be named, where it does not give its pid
     session = ""  # the variable that names the session in its shell commands
@@ -273,10 +287,11 @@ class Host:
 
 HOSTS = {
     "claude": Host(
-        CLAUDE_EVENTS,
+        {**CLAUDE_EVENTS, "PreSkillShellCommand": BEFORE, "Interrupt": BATCH},
         title="Claude Code",
         hears="SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure PostToolBatch",
-        tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|Agent|TaskStop|mcp__.*",
+        tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|Agent|TaskStop"
+        "|ExitWorktree|mcp__.*",
         waits="AskUserQuestion|ExitPlanMode|WebFetch|WebSearch|Skill|TaskOutput",
         reader="Read",
         session="CLAUDE_CODE_SESSION_ID",
@@ -286,8 +301,7 @@ HOSTS = {
         after="Restart running sessions to be sure that they load it.",
     ),
     "codex": Host(
-        {"SessionStart": BEGIN, "UserPromptSubmit": PROMPT, "PreToolUse": BEFORE, "PostToolUse": AFTER,
-         "Stop": PROMPT, "SubagentStop": AGENT_END, "SessionEnd": END},
+        {**COMMON_EVENTS, "Stop": PROMPT},
         title="Codex",
         hears="SessionStart UserPromptSubmit PreToolUse PostToolUse",
         tools="apply_patch|Bash|mcp__.*",
@@ -316,6 +330,14 @@ HOSTS = {
         title="Cursor",
         hears="sessionStart SessionStart postToolUse PostToolUse",
     ),
+    "copilot": Host(
+        {**COMMON_EVENTS, "PostToolUseFailure": AFTER},
+        title="Copilot CLI",
+        hears="SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure",
+        processes="copilot MainThread",
+        session="COPILOT_AGENT_SESSION_ID",
+        resume="copilot --resume",
+    ),
     "other": Host({}),  # one that loaded Claude Code's hooks unasked, and whose contract is not known
 }  # fmt: skip
 
@@ -332,7 +354,7 @@ def settings_folder(name: str) -> str:
 
 
 # ======================================================================================================================
-# Keys: one name for each resource. Paths are absolute and use forward slashes on every system.
+# Paths: one name for each file. Paths are absolute and use forward slashes on every system.
 # ======================================================================================================================
 
 
@@ -404,6 +426,15 @@ def folders_above(key: str) -> list[str]:
     return folders
 
 
+def keys_around(key: str) -> list[str]:
+    """The keys whose claim covers this one. A compose project covers its services as a folder does its files."""
+    return [key, *folders_above(key)] if has_parts(key) else [key]
+
+
+def has_parts(key: str) -> bool:
+    return is_file_key(key) or key.startswith("service:")
+
+
 def status_of(path: str) -> os.stat_result | None:
     try:
         return os.lstat(path)
@@ -412,13 +443,13 @@ def status_of(path: str) -> os.stat_result | None:
 
 
 def matches(name: str, pattern: str) -> bool:
-    """A shell pattern, in which `*` also crosses slashes."""
+    """A shell pattern, in which `*` also crosses slashes. On Windows its wildcards ignore case."""
     if not any(char in pattern for char in "*?["):
         return name == pattern
     import fnmatch
 
     try:
-        return len(pattern) < 1000 and fnmatch.fnmatchcase(name, pattern.replace("[^", "[!"))
+        return len(pattern) < 1000 and fnmatch.fnmatch(name, pattern.replace("[^", "[!"))
     except re.error:  # Python 3.9, on a backward range such as the one in `[user-id]`
         return False
 
@@ -432,69 +463,26 @@ def matches_any(path: str, patterns: Iterable[str]) -> bool:
     )
 
 
+def is_device(path: str) -> bool:
+    if WINDOWS:
+        return bool(re.search(r"(?i)^//\./|/nul$|:/dev/(?:null$|std|mktemp/)", path))
+    return path.startswith(("/dev/", "/proc/", "/sys/")) and not path.startswith("/dev/shm/")
+
+
 def is_guarded(real: str, settings: Settings) -> bool:
-    if real.startswith(("/dev/", "/proc/", "/sys/", "//./")) and not real.startswith("/dev/shm/"):
-        return False
-    if WINDOWS and real.lower().endswith(("/nul", ":/dev/null", ":/dev/stdout", ":/dev/stderr")):
-        return False
     status = status_of(real)
     if status and stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
         return False
-    return not is_beneath(real, settings.home) and not matches_any(real, settings.ignore)
-
-
-def add_effect(plan: Plan, effect: Effect) -> None:
-    """Of two effects on one file the more destructive stands, and of two on one service the later."""
-    earlier = plan.effects.get((effect.key, effect.row))
-    effect.later = OFTEN if earlier and (plan.later or earlier.later) else plan.later
-    if earlier and earlier.how in FILE_HOWS and effect.how in FILE_HOWS:
-        effect.how = max(earlier.how, effect.how, key=FILE_HOWS.index)
-        effect.claims = effect.claims or earlier.claims
-    elif earlier and earlier.how == STOP and effect.how == START:
-        effect.how = RESTART
-    plan.effects[effect.key, effect.row] = effect
-
-
-def add_object(plan: Plan, row: str, name: str, key: str, others: Sequence[str] = ()) -> Effect:
-    """Something that a rule must judge, though nothing is claimed or changed in it."""
-    effect = Effect(TOUCH, name, key)
-    effect.row, effect.claims, effect.others = row, False, others
-    add_effect(plan, effect)
-    return effect
-
-
-def add_file(plan: Plan, how: str, path: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
-    """Notes what a call does to a path. A folder counts only with `covers`, as a sweep."""
-    if not path:
-        return
-    plan.budget.spend(20)
-    if len(plan.effects) + len(plan.sweeps) > MAX_FILES:
-        raise Unchecked(f"more than {MAX_FILES} files")
-    if path.startswith(("/dev/", "/proc/")) and not is_guarded(path, plan.settings):
-        return  # before it is resolved: /dev/stdout would lead to the guard's own output
-    real = real_path(path, follow)
-    if not is_guarded(real, plan.settings):
-        return
-    effect = Effect(how, real, key_of(real))
-    if os.path.isdir(real) and not os.path.islink(real):
-        if covers:
-            effect.covers, effect.claims = covers, False
-            plan.sweeps.append(effect)
-    elif how != READ:
-        add_effect(plan, effect)
-    elif len(plan.reads) < MAX_FILES:
-        plan.reads[effect.key] = real
-
-
-def everything(_path: str) -> bool:
-    return True
+    return not (is_device(real) or is_beneath(real, settings.home) or matches_any(real, settings.ignore))
 
 
 # ======================================================================================================================
-# Files: bounded reading, private and atomic writing, and telling that a file changed
+# Files: bounded reading, private and atomic writing, and running other programs
 # ======================================================================================================================
 
 ABSENT = "absent"  # the stamp and digest of a file that is not there
+NO_FILE, PLAIN_FILE, PROGRAM_FILE, LINK = b"", b"100644", b"100755", b"120000"  # modes, as git spells them
+TOO_LARGE = b"\0too large to copy: "  # with its size and time, this stands in for the bytes of such a file
 CACHES = (".git", ".hg", "node_modules", "__pycache__", ".venv", ".tox", ".mypy_cache", ".pytest_cache", ".ruff_cache")
 
 
@@ -531,34 +519,24 @@ def write_private(path: str, data: bytes, durable: bool = False) -> None:
         raise
 
 
-def replace_file(path: str, data: bytes, mode: int = 0o600) -> None:
-    """All or nothing, and on disk when it returns."""
+def replace_file(path: str, data: bytes, mode: int = 0o600, durable: bool = True) -> None:
+    """All or nothing."""
     draft = os.path.join(os.path.dirname(path), f".collision-guard-{os.urandom(4).hex()}")
     try:
         if stat.S_ISLNK(mode):
             os.symlink(os.fsdecode(data), draft)
         else:
-            write_private(draft, data, durable=True)
+            write_private(draft, data, durable)
             os.chmod(draft, stat.S_IMODE(mode))
         os.replace(draft, path)
     finally:
         remove_file(draft)
-    sync_folder(os.path.dirname(path))
-
-
-def sync_folder(folder: str) -> None:
-    if not WINDOWS:  # which cannot open a folder
-        handle = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
 
 
 def remove_file(path: str) -> None:
     try:
         os.unlink(path)
-    except FileNotFoundError:
+    except OSError:  # it is gone already, or Windows has it open and upkeep will try again
         pass
 
 
@@ -595,23 +573,36 @@ def touch(path: str) -> int:
     return change_time(os.stat(path))
 
 
-class Version:
-    """A file as it is now. Past `most` bytes it has no `data`, and its stamp stands in for the digest."""
+def git_mode(mode: int) -> bytes:
+    """A folder counts as no file."""
+    if stat.S_ISREG(mode):
+        return PROGRAM_FILE if mode & stat.S_IXUSR and not WINDOWS else PLAIN_FILE
+    return LINK if stat.S_ISLNK(mode) else NO_FILE
 
-    def __init__(self, path: str, most: int = MAX_COPY) -> None:
-        status = status_of(path)
-        self.path, self.stamp = path, stamp_of(status)
-        self.size, self.mode = (status.st_size, status.st_mode) if status else (0, 0)
-        self.data = os.fsencode(os.readlink(path)) if stat.S_ISLNK(self.mode) else read_bytes(path, most)
-        self.digest = self.stamp if self.data is None else checksum(self.data)
-        self.exists = status is not None
-        # A removal leaves its time on the nearest folder that is still there.
-        timed = status or next(filter(None, map(status_of, folders_above(path))), None)
-        self.changed = change_time(timed) if timed else 0
 
-    def differs(self, stamp: str, digest: str) -> bool:
-        comparable = self.data is not None and digest != stamp
-        return self.digest != digest if comparable else self.stamp != stamp
+def content_of(path: str) -> Content:
+    status = status_of(path)
+    if not status or not (mode := git_mode(status.st_mode)):
+        return NO_FILE, b""
+    data = os.fsencode(os.readlink(path)) if mode == LINK else read_bytes(path)
+    return mode, TOO_LARGE + b"%d %d" % (status.st_size, status.st_mtime_ns) if data is None else data
+
+
+def digest_of(content: Content) -> str:
+    return checksum(content[1]) if content[0] else ABSENT
+
+
+def put_content(path: str, content: Content, permissions: int = 0o644, durable: bool = True) -> None:
+    """A file that is there keeps its permissions, but for being a program or not."""
+    mode, data = content
+    if mode == NO_FILE:
+        return os.unlink(path) if os.path.lexists(path) else None
+    status = status_of(path)
+    bits = stat.S_IMODE(status.st_mode if status and stat.S_ISREG(status.st_mode) else permissions)
+    if bool(bits & stat.S_IXUSR) != (mode == PROGRAM_FILE):
+        bits = bits | (bits & 0o444) >> 2 if mode == PROGRAM_FILE else bits & ~0o111
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return replace_file(path, data, stat.S_IFLNK if mode == LINK else bits, durable)
 
 
 def entries_of(folder: str, budget: Budget) -> list[os.DirEntry[str]]:
@@ -644,20 +635,15 @@ def small_folder(folder: str, budget: Budget) -> list[str]:
     return names if len(names) <= SMALL_FOLDER else []
 
 
-# ======================================================================================================================
-# Streams: what this process prints, and what another one does
-# ======================================================================================================================
-
-
-def emit(text: str, stream: int = 1) -> None:
-    """As UTF-8 bytes, whatever the locale."""
+def emit(text: str | bytes, stream: int = 1) -> None:
+    """Text goes out as a line of UTF-8, whatever the locale."""
     output = (sys.stdout if stream == 1 else sys.stderr).buffer
-    output.write(text.encode("utf-8", "backslashreplace") + b"\n" if text else b"")
+    output.write(text if isinstance(text, bytes) else text.encode("utf-8", "backslashreplace") + b"\n" * bool(text))
     output.flush()
 
 
-def output_of(command: Sequence[str], environment: dict[str, str], seconds: float) -> str:
-    """What a program prints, or "" if it fails. A timer ends it: subprocess's own timeout waits by polling."""
+def output_of(command: Sequence[str], environment: dict[str, str], seconds: float, data: bytes = b"") -> bytes:
+    """What a program prints, given `data` to read. A timer ends it: subprocess's own timeout waits by polling."""
     import signal
     import subprocess
     import threading
@@ -668,134 +654,76 @@ def output_of(command: Sequence[str], environment: dict[str, str], seconds: floa
         elif process.returncode is None:  # the whole group: the child of a wrapper script holds the pipe too
             os.killpg(process.pid, signal.SIGKILL)
 
+    os.environ["NODEFAULTCURRENTDIRECTORYINEXEPATH"] = "1"  # or Windows would run a git.exe in the project
     quiet, pipe = subprocess.DEVNULL, subprocess.PIPE
-    process = subprocess.Popen(command, stdin=quiet, stdout=pipe, stderr=quiet, env=environment, start_new_session=True)
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=quiet, env=environment, start_new_session=True)
     with process:
         began, timer = time.monotonic(), threading.Timer(seconds, kill)
+        timer.daemon = True
         timer.start()
-        data = process.communicate()[0]
+        output = process.communicate(data)[0]
         timer.cancel()
     if process.returncode and time.monotonic() - began >= seconds:
         raise TimeoutError(f"{command[0]} took too long")
-    return "" if process.returncode else os.fsdecode(data)
+    return output
 
 
 # ======================================================================================================================
-# Checkouts: what can be read from a git folder without starting git
+# Repositories: where a checkout is, whether its HEAD has moved, and asking git the rest
 # ======================================================================================================================
+
+MAX_VISITED = 6  # of the commits that HEAD passed through unobserved, this many are searched for uncommitted lines
 
 
 class Checkout:
+    """Only git's small text files are read here. Its index and its objects are for git to read."""
+
     def __init__(self, root: str, git_dir: str) -> None:
         self.root, self.git_dir = root, git_dir
         shared = read_text(git_dir + "/commondir").strip()
         self.common = real_path(absolute(shared, git_dir)) if shared else git_dir
-        self.objects: dict[str, bytes] = {}
-        self.made: list[tuple[str, int]] | None = None
+        self.head_log, self.stash_log = git_dir + "/logs/HEAD", self.common + "/logs/refs/stash"
 
-    def key(self) -> str:
-        return "checkout:" + key_of(self.root)
+    def key(self, kind: str = "checkout") -> str:
+        return f"{kind}:{key_of(self.root)}"
+
+    def name_of(self, path: str) -> str:
+        return path[len(self.root) + 1 :]
 
     def branch(self) -> str:
         head = read_text(self.git_dir + "/HEAD").strip()
         name = head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else head[:7]
         return "" if name == ".invalid" else name  # a repository in the reftable format keeps it elsewhere
 
-    def name_of(self, path: str) -> str:
-        return path[len(self.root) + 1 :]
+    def position(self) -> str:
+        """Changes whenever HEAD moves, even if it comes back. It starts with the length of HEAD's log."""
+        places = [self.git_dir + "/HEAD", f"{self.common}/refs/heads/{self.branch()}", self.common + "/reftable"]
+        return f"{size_of(self.head_log)} {checksum(' '.join(stamp_of(status_of(p)) for p in places).encode())}"
 
-    def object_path(self, name: str) -> str:
-        return f"{self.common}/objects/{name[:2]}/{name[2:]}"
+    def visited_since(self, position: str) -> list[str]:
+        """The commit that HEAD named at that position, the first few that it has named since, and HEAD."""
+        entries = log_entries(self.head_log, int(position.partition(" ")[0] or size_of(self.head_log)))
+        commits = [entry[0] for entry in entries[:1]] + [entry[1] for entry in entries[:-1]]
+        return [*first(dict.fromkeys(commits), MAX_VISITED), "HEAD"]
 
-    def stored_since(self, name: str, moment: int) -> bool:
-        """Git writes a new object as a loose file, and renews that file's time when it is added again."""
-        status = status_of(self.object_path(name))
-        return status is not None and status.st_mtime_ns >= moment
-
-    def loose(self, name: str) -> bytes:
-        if name not in self.objects:
-            packed = read_bytes(self.object_path(name)) or b""
-            self.objects[name] = zlib.decompressobj().decompress(packed, MAX_COPY).partition(b"\0")[2]
-        return self.objects[name]
-
-    def blob_in(self, commit: str, path: str) -> str:
-        """The path's object in a loose commit; ABSENT if it has none; "" if the way there is packed, and so old."""
-        name = self.loose(commit)[5 : 5 + len(commit)].decode("ascii", "replace")
-        for part in os.fsencode(self.name_of(path)).split(b"/"):
-            tree = self.loose(name)
-            if not tree:
-                return ""
-            labels = (b"%s %s\0" % (mode, part) for mode in (b"100644", b"100755", b"120000", b"40000"))
-            label = next((label for label in labels if label in tree), None)
-            if not label:
-                return ABSENT
-            name = tree.partition(label)[2][: len(commit) // 2].hex()
-        return name
-
-    def commits(self) -> list[tuple[str, int]]:
-        """The latest commits made in this checkout, each with its time, the newest first."""
-        if self.made is None:
-            lines = read_text(self.git_dir + "/logs/HEAD", MAX_COPY).rsplit("\n", 500)[-500:]
-            made = (line for line in reversed(lines) if "\tcommit" in line or "(continue): " in line)
-            entries = [line.partition("\t")[0].split() for line in made]
-            self.made = [(fields[1], int(fields[-2])) for fields in entries]
-        return self.made
-
-    def has_committed(self, path: str, written: int, removed: bool, content: Callable[[], bytes | None]) -> bool:
-        """Whether a commit made here took in the path as it was at or after the disk time `written`."""
-        log = status_of(self.git_dir + "/logs/HEAD")
-        if not log or log.st_mtime_ns < written:
-            return False
-        for commit, moment in self.commits():
-            if not self.loose(commit):  # packed since, as by `git gc`
-                return moment > written // 10**9 and self.has_packed(content(), len(commit), written)
-            if not self.stored_since(commit, written):
-                return False
-            blob = self.blob_in(commit, path)
-            took_it = blob == ABSENT if removed else len(blob) == len(commit) and self.stored_since(blob, written)
-            if took_it:
-                return True
-        return False
-
-    def has_packed(self, data: bytes | None, digits: int, written: int) -> bool:
-        """Whether a pack made since the disk time `written` lists this content. With none to look for, it may."""
-        if data is None:
-            return True
-        name, folder = blob_name(data, digits), self.common + "/objects/pack"
-        for pack in set(names_in(folder)) - set(older_than(folder, written / 10**9)):
-            if pack.endswith(".idx") and pack not in self.objects:
-                self.objects[pack] = read_bytes(f"{folder}/{pack}", 64 * MB) or b""
-            if name in self.objects.get(pack, b""):
-                return True
-        return False
-
-    def had_before(self, data: bytes, written: int) -> bool:
-        """Whether this content is in the index from before the disk time `written`, as after `git restore`."""
-        name, index = blob_name(data), read_bytes(self.git_dir + "/index", 64 * MB) or b""
-        return name in index and not self.stored_since(name.hex(), written)
-
-    def index(self, budget: Budget) -> dict[str, tuple[int, int]]:
-        """Each tracked name with the size and time that git last saw, from index versions 2 and 3 (gitformat-index)."""
-        data = read_bytes(self.git_dir + "/index", 64 * MB) or b""
-        if data[:7] != b"DIRC\0\0\0" or data[7] > 3 or "sha256" in read_text(self.common + "/config"):
-            return {}
-        entries, at = {}, 12
-        for _ in range(int.from_bytes(data[8:12], "big")):
-            budget.spend(5)
-            start = at + (64 if data[at + 60] & 0x40 else 62)
-            end = data.index(b"\0", start)
-            size, moment = data[at + 36 : at + 40], data[at + 8 : at + 12]
-            entries[os.fsdecode(data[start:end])] = int.from_bytes(size, "big"), int.from_bytes(moment, "big")
-            at += (end - at + 8) // 8 * 8
-        return entries
+    def stashes(self) -> list[str]:
+        """The newest first."""
+        return [entry[1] for entry in reversed(log_entries(self.stash_log))]
 
 
-def blob_name(data: bytes, digits: int = 40) -> bytes:
-    import hashlib
+def size_of(path: str) -> int:
+    status = status_of(path)
+    return status.st_size if status else 0
 
-    return hashlib.new(
-        "sha1" if digits == 40 else "sha256", b"blob %d\0" % len(data) + data, usedforsecurity=False
-    ).digest()
+
+def log_entries(path: str, start: int = 0) -> list[tuple[str, str, str]]:
+    """The old commit, the new commit and the message of each entry of a reflog, from that offset on."""
+    size = size_of(path)
+    if size in (0, start):
+        return []
+    with open(path, "rb") as file:
+        file.seek(start if start < size else max(0, size - 4096))  # `git gc` has shortened it
+        return re.findall(r"(?m)^([0-9a-f]{40,}) ([0-9a-f]{40,}) [^\t\n]*\t?(.*)", os.fsdecode(file.read(MAX_COPY)))
 
 
 def checkout_of(path: str) -> Checkout | None:
@@ -810,34 +738,313 @@ def checkout_of(path: str) -> Checkout | None:
     return None
 
 
-def select_paths(names: Iterable[str], pathspecs: Sequence[str], checkout: Checkout, cwd: str) -> list[str]:
-    """The names, relative to the checkout, that git pathspecs given in `cwd` select."""
-    wanted: list[str] = []
-    unwanted: list[str] = []
-    for spec in pathspecs:
-        magic = re.match(r":\([^)]*\)|:[/!^]*:?|", spec)
-        words = magic.group() if magic else ""
-        base = checkout.root if "/" in words or "top" in words else cwd
-        path = absolute(spec[len(words) :] or ".", base)
-        real = real_path(path, follow=False) if path else UNKNOWN
-        pattern = checkout.name_of(real).replace("**/", "*") if is_beneath(real, checkout.root) else UNKNOWN
-        (unwanted if "!" in words or "^" in words or "exclude" in words else wanted).append(pattern)
+class Git:
+    """Asks questions of a checkout. Its calls take no lock, fetch nothing and run no program that the repository
+    configures. A question that fails has an empty answer, and once git has been too slow, so has every other."""
 
-    def among(patterns: list[str]) -> Callable[[str], bool]:
-        exact, globs = set(patterns), [pattern for pattern in patterns if re.search(r"[*?[]", pattern)]
-        return lambda name: (
-            "" in exact or not exact.isdisjoint((name, *folders_above(name))) or any(matches(name, g) for g in globs)
-        )
+    def __init__(self, checkout: Checkout, budget: Budget) -> None:
+        self.checkout, self.budget = checkout, budget
+        self.overrides = ["core.fsmonitor=", "core.hooksPath=" + os.devnull, "protocol.allow=never"]
+        self.problem = ""  # why it gives no answers
+        self.filters = False  # a command that the user runs may use the repository's filters; a hook may not
 
-    is_wanted, is_unwanted = among(wanted or [""]), among(unwanted)
-    return [name for name in names if is_wanted(name) and not (unwanted and is_unwanted(name))]
+    def output(self, *words: str, data: bytes = b"") -> bytes:
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith("GIT_CONFIG_")}
+        environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", LC_ALL="C")
+        overrides = [word for text in self.overrides for word in ("-c", text) if words[0] != "config"]
+        command = ["git", "-C", self.checkout.root, *overrides, *words]
+        try:
+            return (
+                b"" if self.problem else output_of(command, environment, self.budget.seconds() - TIME_TO_ANSWER, data)
+            )
+        except (OSError, ValueError) as error:
+            self.problem = f"git {words[0]} gave no answer ({type(error).__name__})"
+            return b""
+
+    def text(self, *words: str) -> str:
+        return os.fsdecode(self.output(*words)).strip()
+
+    def names(self, verb: str, *words: str, given: Iterable[str] = ()) -> list[str]:
+        output = self.output(verb, "-z", *words, data=os.fsencode("".join(name + "\0" for name in given)))
+        return os.fsdecode(output).split("\0")[:-1]
+
+    @functools.cached_property
+    def config(self) -> dict[str, str]:
+        return dict(entry.partition("\n")[::2] for entry in self.names("config", "--list"))
+
+    def is_on(self, setting: str, default: str = "false") -> bool:
+        return self.config.get(setting, default).lower() not in ("false", "no", "off", "0")
+
+    def status(self, *words: str) -> dict[str, str]:
+        """Each name that is not as in HEAD, with the two letters of `git status --short`."""
+        filters = {name.rpartition(".")[0] for name in self.config if name.startswith("filter.") and not self.filters}
+        self.problem = "a git filter cannot be turned off" if "=" in "".join(filters) else self.problem
+        self.overrides += [f"{name}.{part}" for name in filters for part in ("clean=", "process=", "required=false")]
+        lines = self.names("status", "--porcelain", "--no-renames", "--ignore-submodules=all", *words)
+        return {line[3:]: line[:2] for line in lines}
+
+    def ignored(self, names: Iterable[str]) -> set[str]:
+        return {name[2:] for name in self.names("check-ignore", "--stdin", given=("./" + name for name in names))}
+
+    def blobs(self, ids: Iterable[str]) -> dict[str, bytes]:
+        wanted = "".join(name + "\n" for name in set(ids))
+        output, blobs, at = self.output("cat-file", "--batch", data=wanted.encode()) if wanted else b"", {}, 0
+        while at < len(output):
+            start = output.index(b"\n", at) + 1
+            name, *_, size = output[at:start].decode().split()
+            at = start + int(size) + 1 if size.isdecimal() else start
+            blobs[name] = output[start : at - 1]
+        return blobs
+
+    def contents(self, commit: str, names: Collection[str]) -> dict[str, Content | None]:
+        """These files as a checkout of the commit has them. None stands for one that is too large, or that only a
+        filter which may not run could tell."""
+        specs = literal(names) if len(names) <= SMALL_FOLDER else []
+        listing = (line.split("\t", 1) for line in self.names("ls-tree", "-r", "-l", commit, "--", *specs))
+        entries = {name: fields.split() for fields, name in listing if name in names and " blob " in fields}
+        marks = self.names("check-attr", "--stdin", *CONVERSIONS, given=entries) if entries else []
+        converted = {name for name, value in zip(marks[::3], marks[2::3]) if value not in ("unspecified", "unset")}
+        blobs = self.blobs(fields[2] for name, fields in entries.items() if int(fields[3]) <= MAX_COPY)
+        found: dict[str, Content | None] = dict.fromkeys(names, (NO_FILE, b""))
+        for name, (mode, _, blob, _) in entries.items():
+            data = None if name in converted else blobs.get(blob)
+            if name in converted and blob in blobs and self.filters:
+                data = self.output("cat-file", "--filters", "--path=" + name, blob)
+            mode = PLAIN_FILE.decode() if WINDOWS else mode
+            found[name] = None if data is None or len(data) > MAX_COPY else (mode.encode(), data)
+        return found
+
+
+CONVERSIONS = ("filter", "ident", "working-tree-encoding")  # attributes that make a file differ from its blob
+
+
+def literal(names: Iterable[str]) -> list[str]:
+    return [":(literal)" + name for name in names]
 
 
 # ======================================================================================================================
-# Shell syntax: text to a tree. It knows no command.
+# Processes: what the operating system says of them
 # ======================================================================================================================
 
-TEXT, VARIABLE, COMMAND, PROCESS, ARRAY = "text", "variable", "command", "process", "array"
+MAX_ANCESTORS = 20
+
+
+class Process:
+    """`birth` tells it from a later process with the same pid. It is "" for one that may not be looked at."""
+
+    def __init__(self, pid: int, parent: int = 0, name: str = "", birth: str = "") -> None:
+        self.pid, self.parent, self.name, self.birth = pid, parent, name, birth
+
+
+def process_of(pid: int) -> Process | None:
+    """None only on proof that it is gone."""
+    if WINDOWS:
+        return windows_process(pid)
+    try:
+        os.kill(pid, 0)
+        if MACOS:
+            return parse_ps(pid, run_ps("-o", "ppid=,stat=,lstart=,comm=", "-p", str(pid)))
+        return parse_proc(pid, read_text(f"/proc/{pid}/stat"), read_text("/proc/sys/kernel/random/boot_id")[:8])
+    except ProcessLookupError:
+        return None
+    except (OSError, OverflowError):
+        return Process(pid)
+
+
+def parse_proc(pid: int, line: str, boot: str) -> Process | None:
+    name, _, rest = line.partition("(")[2].rpartition(")")
+    fields = rest.split()
+    if len(fields) < 20:
+        return Process(pid)
+    return None if fields[0] in "ZX" else Process(pid, int(fields[1]), name, f"{boot}:{fields[19]}")
+
+
+def run_ps(*words: str) -> str:
+    return os.fsdecode(output_of(["/bin/ps", *words], {"LC_ALL": "C", "TZ": "UTC"}, TIME_TO_ANSWER))
+
+
+def parse_ps(pid: int, line: str) -> Process | None:
+    fields = line.split(None, 7)
+    if len(fields) < 8:
+        return Process(pid)
+    name = os.path.basename(fields[7].strip())
+    return None if fields[1].startswith("Z") else Process(pid, int(fields[0]), name, " ".join(fields[2:7]))
+
+
+def windows_library(name: str) -> Any:
+    import ctypes
+
+    return vars(ctypes)["WinDLL"](name)
+
+
+def windows_process(pid: int) -> Process | None:
+    """`os.kill(pid, 0)` would not probe the process there: it would signal it."""
+    import ctypes
+
+    kernel = windows_library("kernel32")
+    kernel.OpenProcess.restype = ctypes.c_void_p
+    handle = ctypes.c_void_p(kernel.OpenProcess(0x1000, False, pid))  # PROCESS_QUERY_LIMITED_INFORMATION
+    if not handle:
+        return None if kernel.GetLastError() == 87 else Process(pid)  # ERROR_INVALID_PARAMETER: no such process
+    code, size, name = ctypes.c_ulong(259), ctypes.c_ulong(1024), ctypes.create_unicode_buffer(1024)
+    times, basics = [ctypes.c_uint64() for _ in range(4)], (ctypes.c_size_t * 6)()
+    kernel.GetExitCodeProcess(handle, ctypes.pointer(code))
+    kernel.GetProcessTimes(handle, *map(ctypes.pointer, times))
+    kernel.QueryFullProcessImageNameW(handle, 0, name, ctypes.pointer(size))
+    windows_library("ntdll").NtQueryInformationProcess(handle, 0, basics, ctypes.sizeof(basics), None)
+    kernel.CloseHandle(handle)
+    if code.value != 259:  # STILL_ACTIVE
+        return None
+    return Process(pid, basics[5], name.value.rpartition("\\")[2].lower(), str(times[0].value or ""))
+
+
+@functools.cache
+def this_place() -> str:
+    """A pid means something only on its machine, in its namespace. The host's name is no guide: a Mac's changes with
+    its network."""
+    if WINDOWS or not os.path.exists("/proc/self/ns/pid"):
+        return " "
+    return f"{read_text('/etc/machine-id')[:8]} {os.readlink('/proc/self/ns/pid')}"
+
+
+def lineage(pid: int) -> Iterator[Process]:
+    """A process, its parent, and so on."""
+    for _ in range(MAX_ANCESTORS):
+        process = process_of(pid) if pid > 1 else None
+        if not process:
+            return
+        yield process
+        pid = process.parent
+
+
+def process_table() -> dict[int, tuple[str, str]]:
+    """The name and the command line of each process. Empty on Windows, where only a kill by pid is judged."""
+    if MACOS:
+        rows = (line.split(None, 1) for line in run_ps("-xww", "-o", "pid=,args=").splitlines())
+        return {int(pid): (os.path.basename(line.split()[0]), line) for pid, line in rows}
+    pids = [name for name in names_in("/proc") if name.isdecimal() and not WINDOWS]
+    return {
+        int(p): (read_text(f"/proc/{p}/comm").strip(), read_text(f"/proc/{p}/cmdline").replace("\0", " ")) for p in pids
+    }
+
+
+def listeners(port: str) -> list[int]:
+    """The processes that listen on a TCP port."""
+    if MACOS:
+        command = ["/usr/sbin/lsof", "-nPt", "-iTCP:" + port, "-sTCP:LISTEN"]
+        return [int(pid) for pid in output_of(command, {}, TIME_TO_ANSWER).split()]
+    table = "" if WINDOWS else read_text("/proc/net/tcp") + read_text("/proc/net/tcp6")
+    rows = (line.split() for line in table.splitlines())
+    sockets = {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{int(port):04X}") and row[3] == "0A"}
+    return [pid for pid in (process_table() if sockets else ()) if not sockets.isdisjoint(open_files(pid))]
+
+
+def open_files(pid: int) -> Iterator[str]:
+    try:
+        yield from (os.readlink(entry.path) for entry in os.scandir(f"/proc/{pid}/fd"))
+    except OSError:  # it is another user's, or it has ended
+        return
+
+
+def sessions_named_by(pid: int) -> set[str]:
+    """A server that was started with `&` outlives its parent, but its environment still names the session."""
+    variables = dict(
+        entry.partition("=")[::2] for entry in read_text(f"/proc/{pid}/environ").split("\0") if not WINDOWS
+    )
+    return {variables[host.session] for host in HOSTS.values() if host.session and host.session in variables}
+
+
+# ======================================================================================================================
+# Plans: what a call is predicted to do, as effects on resources
+# ======================================================================================================================
+
+NEVER, ONCE, OFTEN = 0, 1, 2  # whether a call may write a file after its host has reported its end
+
+
+class Effect:
+    """One thing that a call does to one resource, and the rule that judges it."""
+
+    covers: Callable[[str], bool] | None = None  # for a sweep: which paths, relative to its folder, it reaches
+    later = NEVER
+    verb = ""  # the git subcommand that does it
+    source = ""  # the key of the file that is moved here
+    position = 0  # which of the command's programs does it; only the last one decides the exit status
+    others: Sequence[str] = ()  # more keys that bear on it, such as the whole stash list
+    manager = ""  # of a service, if that manager can start or stop all of its services at once
+
+    def __init__(self, how: str, path: str, key: str, rule: str = HELD, claims: bool = False) -> None:
+        self.how, self.path, self.key, self.rule, self.claims = how, path, key, rule, claims
+
+
+class Plan:
+    def __init__(self, settings: Settings, budget: Budget) -> None:
+        self.settings, self.budget = settings, budget
+        self.effects: dict[tuple[str, str], Effect] = {}  # by key and rule
+        self.sweeps: list[Effect] = []
+        self.reads: dict[str, str] = {}  # paths by key
+        self.git: list[GitCommand] = []
+        self.kills: list[tuple[str, str]] = []  # how each target is picked (pid, port, name or line), and by what
+        self.shreds: list[str] = []
+        self.makes: list[tuple[str, str]] = []  # COMMIT or STASH, and the checkout, for each command that may make one
+        self.guard_command: list[str] = []  # its folder and arguments, if it runs one of the guard's own commands
+        self.script_folder: str | None = None  # where it first runs something whose writes its text does not tell
+        self.publishes = False  # it commits or pushes
+        self.background = False
+        self.later = NEVER  # for the part of the command that is being read
+        self.programs = 0
+        self.problems: list[str] = []  # why parts of it went unchecked
+
+    def runs_script(self, folder: str) -> None:
+        self.script_folder = self.script_folder or folder
+
+    def add(self, effect: Effect) -> Effect:
+        """Of two effects on one file the more destructive stands, and of two on one service the later."""
+        earlier = self.effects.get((effect.key, effect.rule))
+        effect.later = OFTEN if earlier and (self.later or earlier.later) else self.later
+        if earlier and earlier.how in FILE_HOWS and effect.how in FILE_HOWS:
+            effect.how = max(earlier.how, effect.how, key=FILE_HOWS.index)
+            effect.claims, effect.source = effect.claims or earlier.claims, earlier.source
+        elif earlier and earlier.how == STOP and effect.how == START:
+            effect.how = RESTART
+        self.effects[effect.key, effect.rule] = effect
+        return effect
+
+    def add_file(self, how: str, path: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> Effect:
+        """A folder counts only with `covers`, as a sweep. Without `follow`, a final symlink is itself the file."""
+        self.budget.spend(20)
+        if len(self.effects) + len(self.sweeps) > MAX_FILES:
+            raise Unchecked(f"more than {MAX_FILES} files")
+        # A device is known before it is resolved: /dev/stdout would lead to the guard's own output.
+        real = real_path(path, follow) if path and not is_device(path) else ""
+        effect = Effect(how, real, key_of(real))
+        if not real or not is_guarded(real, self.settings):
+            return effect
+        if os.path.isdir(real) and not os.path.islink(real):
+            effect.covers = covers
+            self.sweeps += [effect] * bool(covers)
+        elif how != READ:
+            self.add(effect).claims = True
+        elif len(self.reads) < MAX_FILES:
+            self.reads[effect.key] = real
+        return effect
+
+
+class GitCommand:
+    """It is only listed while a call is read. Git is asked about it afterwards."""
+
+    def __init__(self, cwd: str, words: Sequence[str], settings: Sequence[str] = (), patches: str = "") -> None:
+        self.cwd, self.words, self.settings, self.patches = cwd, words, settings, patches
+
+
+def everything(_path: str) -> bool:
+    return True
+
+
+# ======================================================================================================================
+# Shell syntax: text to a tree, and a program's words to its options. It knows no command.
+# ======================================================================================================================
+
+TEXT, VARIABLE, OUTPUT, PIPE = "text", "variable", "output", "pipe"  # the kinds of a word's parts
 TOKEN = (
     r";;&?|;&|&&|\|\||\|&|&>>?|\d{0,3}(?:<<[<-]?|<[>&]|>[&>|]|[<>](?!\())|[;&|()\n]"
     r"|[a-z{}!\[\]]{1,8}(?=[ \t\n;&|()]|$)|"
@@ -869,6 +1076,7 @@ class Parser:
     def until(self, closer: str) -> str:
         end = self.text.find(closer, self.at)
         if end < 0:
+            self.at = len(self.text)
             raise Unchecked("a quote never closes")
         text, self.at = self.text[self.at : end], end + len(closer)
         return text
@@ -908,19 +1116,32 @@ class Parser:
 
     def nested(self, read: Callable[[], T]) -> T:
         self.depth += 1
-        check_depth(self.depth)
-        result = read()
-        self.depth -= 1
-        return result
+        try:
+            check_depth(self.depth)
+            return read()
+        finally:
+            self.depth -= 1
 
     def whole(self) -> Node:
-        node = self.script()
-        if self.at < len(self.text):
-            raise Unchecked("not shell syntax")
+        """A part that cannot be read, such as one in zsh's own syntax, is passed over up to the next separator."""
+        node = Node("list")
+        while self.at < len(self.text):
+            start, count = self.at, len(node.children)
+            try:
+                self.script(node)
+                problem = "not shell syntax" * (self.at < len(self.text))
+            except Unchecked as error:
+                problem = str(error)
+            if problem:
+                self.budget.spend(len(node.children) - count + 100)
+                self.at = max(self.at, start + 1)
+                self.take(r"""(?:[^;&|\n'"]|'[^']*'?|"[^"]*"?)*[;&|]*""")
+                node.children.append(Node("unread", words=[[(TEXT, problem, True)]]))
+                node.joins.append(";")
         return node
 
-    def script(self) -> Node:
-        node = Node("list")
+    def script(self, node: Node | None = None) -> Node:
+        node = node or Node("list")
         while True:
             self.skip_lines()
             if self.peek() in CLOSERS or self.at >= len(self.text):
@@ -952,7 +1173,7 @@ class Parser:
             if "<" in token or ">" in token:
                 self.redirect(node, token)
             elif token == "(" and len(node.words) == 1 and self.take(r"\( *\)"):
-                return self.function_body(node.words[0])
+                return self.function_body()
             elif token == "(":
                 raise Unchecked("not shell syntax")
             elif opener or token[:1] in (";", "&", "|", ")", "\n") or self.at >= len(self.text):
@@ -972,7 +1193,7 @@ class Parser:
 
     def group(self, opener: str) -> Node:
         if opener == "(" and self.arithmetic():
-            return Node("words")
+            return Node("group", [Node("list")])
         return Node("subshell" if opener == "(" else "group", [self.block(")" if opener == "(" else "}")])
 
     def arithmetic(self) -> bool:
@@ -1018,21 +1239,13 @@ class Parser:
         return words
 
     def case(self, _opener: str) -> Node:
-        self.peek()
-        node = Node("case", words=[self.word()])
-        self.skip_lines()
-        self.accept("in")
+        node = Node("any")
+        self.take(r"[^\n]{0,999}?\sin\b")
         while True:
             self.skip_lines()
-            if self.accept("esac") or self.at >= len(self.text):
+            if self.accept("esac") or not self.take(r"[^)\n]*\)"):
                 return node
-            self.accept("(")
-            patterns = self.words()
-            while self.accept("|"):
-                patterns += self.words()
-            if not self.accept(")"):
-                raise Unchecked("not shell syntax")
-            node.children.append(Node("arm", [self.block(";;", ";;&", ";&")], patterns))
+            node.children.append(self.block(";;", ";;&", ";&"))
 
     def test(self, _opener: str) -> Node:
         """In `[[ ]]`, `>` and `&&` are plain words."""
@@ -1042,14 +1255,14 @@ class Parser:
         return Node("simple", words=words)
 
     def function(self, _opener: str) -> Node:
-        self.peek()
-        name = self.word()
-        self.take(r" *\( *\)")
-        return self.function_body(name)
+        self.take(r" *[\w:.-]* *(?:\( *\))?")
+        return self.function_body()
 
-    def function_body(self, name: Word) -> Node:
+    def function_body(self) -> Node:
+        """What is only defined does not run, and a call of it counts as a script."""
         self.skip_lines()
-        return Node("function", [self.nested(self.command)], [name])
+        self.nested(self.command)
+        return Node("list")
 
     def word(self) -> Word:
         parts: Word = []
@@ -1063,23 +1276,13 @@ class Parser:
                 parts += self.special(False)
             elif char in ("<", ">") and following == "(":
                 self.at += 2
-                parts.append((PROCESS, self.block(")"), True))
-            elif char == "(" and plain.endswith("="):
-                parts.append((ARRAY, self.nested(self.array), True))
-            elif char == "(" and following != ")" and plain.endswith(("!", "@", "?", "*", "+")):
+                parts.append((PIPE, self.block(")"), True))
+            elif char == "(" and (plain.endswith("=") or (following != ")" and plain.endswith(tuple("!@?*+")))):
                 self.at += 1
                 self.balanced()
-                parts.append((TEXT, UNKNOWN, True))  # an extended glob
+                parts.append((TEXT, UNKNOWN, True))  # an array, or an extended glob
             else:
                 return parts
-
-    def array(self) -> list[Word]:
-        self.at += 1
-        words = self.words()
-        while self.accept("\n"):
-            words += self.words()
-        self.accept(")")
-        return words
 
     def special(self, in_quotes: bool) -> Word:
         """Reads what starts at a quote, a backslash, a backtick or a dollar."""
@@ -1094,7 +1297,7 @@ class Parser:
         if char == "`":
             inner = re.sub(r"\\([`\\$])", r"\1", self.take(r"[^`\\]*(?:\\[\s\S][^`\\]*)*"))
             self.until("`")
-            return [(COMMAND, self.nested(Parser(inner, self.budget, self.depth + 1).whole), in_quotes)]
+            return [(OUTPUT, self.nested(Parser(inner, self.budget, self.depth + 1).whole), in_quotes)]
         following = self.text[self.at : self.at + 1]
         self.at += len(following)
         kept = "\\" if in_quotes and following not in '$`"\\' else ""
@@ -1113,7 +1316,7 @@ class Parser:
 
     def dollar(self, in_quotes: bool) -> Word:
         if self.take(r"\("):
-            return [(TEXT, UNKNOWN, True) if self.arithmetic() else (COMMAND, self.block(")"), in_quotes)]
+            return [(TEXT, UNKNOWN, True) if self.arithmetic() else (OUTPUT, self.block(")"), in_quotes)]
         if self.take(r"\{"):
             return [(VARIABLE, self.nested(lambda: self.braced(in_quotes)), in_quotes)]
         if not in_quotes and self.take("'"):
@@ -1148,11 +1351,6 @@ def unescape(text: str) -> str:
     """Backslash escapes, as `printf`, `$'...'` and JavaScript share them. A numeric one is not worked out."""
     plain = {"n": "\n", "t": "\t", "r": "\r", "0": "\n", "\\": "\\", "'": "'", '"': '"'}  # NUL only ever parts a list
     return re.sub(r"\\(.)", lambda found: plain.get(found[1], UNKNOWN), text)
-
-
-# ======================================================================================================================
-# Arguments: one splitter for every program's options and operands
-# ======================================================================================================================
 
 
 class Args:
@@ -1200,9 +1398,8 @@ class Args:
 
 
 # ======================================================================================================================
-# Shell words: the state of a shell, and what a word becomes in it
+# Shell evaluation: walks the tree as a shell would, running nothing. A branch that may be taken counts as taken.
 # ======================================================================================================================
-
 
 PLACES = ("TMPDIR", "TEMP", "USERPROFILE", "APPDATA", "LOCALAPPDATA")  # the same for the guard as for the shell
 
@@ -1224,17 +1421,14 @@ class Output:
 class Shell:
     def __init__(self, plan: Plan, cwd: str, programs: dict[str, Program]) -> None:
         self.plan, self.budget, self.cwd, self.programs = plan, plan.budget, cwd, programs
-        self.variables = {name: [os.environ[name]] for name in PLACES if os.environ.get(name)}
-        self.variables.update({"@": [UNKNOWN], "HOME": [os.path.expanduser("~")]})
-        self.functions: dict[str, Node] = {}
+        self.variables = {name: os.environ[name] for name in PLACES if os.environ.get(name)}
+        self.variables["HOME"] = os.path.expanduser("~")
         self.written: dict[str, Output] = {}  # files that this command makes, by path
         self.made: set[str] = set()  # folders that it makes
-        self.gone: set[str] = set()  # folders that it removes
         self.inputs: set[str] = set()  # what the words of the present command were made from
         self.remembered: set[str] = set()  # files whose content the command holds in a variable
-        self.locals: set[str] = set()
         self.pushed: list[str] = []
-        self.globstar = False
+        self.is_zsh = self.globstar = False  # zsh does not split a variable, and its `**` always crosses folders
         self.stopped = ""  # exit, return, break or continue
         self.depth = 0
 
@@ -1253,21 +1447,21 @@ class Shell:
 
     def is_unsure(self) -> bool:
         """Whether the command so far may have made files that it did not name."""
-        return bool(self.plan.opaque or self.plan.git or self.made)
+        return bool(self.plan.script_folder is not None or self.plan.git or self.made)
 
     def is_folder(self, name: str) -> bool:
-        path = self.path(name).rstrip("/")
-        return path in self.made or (path not in self.gone and os.path.isdir(self.path(name)))
+        return self.path(name).rstrip("/") in self.made or os.path.isdir(self.path(name))
+
+    def runs_script(self) -> None:
+        self.plan.runs_script(self.cwd)
 
     def does(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
-        add_file(self.plan, how, self.path(name), follow, covers)
+        self.plan.add_file(how, self.path(name), follow, covers)
 
     def changes(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
         """For a program that does nothing to a file that is not there."""
         if self.exists(name):
             self.does(how, name, follow, covers)
-        if covers is everything:
-            self.gone.add(self.path(name).rstrip("/"))
 
     def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> None:
         """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved. In
@@ -1296,20 +1490,7 @@ class Shell:
         return text or UNKNOWN
 
     def value(self, name: str) -> str:
-        return (self.lookup(name) or [UNKNOWN])[0]
-
-    def lookup(self, name: str) -> list[str] | None:
-        base, _, index = name.rstrip("]").partition("[")
-        if name == "PWD":
-            return [self.cwd or UNKNOWN]
-        if name in ("@", "*") or index in ("@", "*"):
-            return self.variables.get(base.replace("*", "@"))
-        if name.isdecimal() and name != "0" and len(name) < 9:
-            given = self.variables["@"]
-            return [UNKNOWN] if given == [UNKNOWN] else given[int(name) - 1 : int(name)] or [""]
-        if index and not (index.isdecimal() and len(index) < 9):
-            return None
-        return self.variables.get(base, [])[int(index or 0) :][:1] or None
+        return (self.cwd or UNKNOWN) if name == "PWD" else self.variables.get(name, UNKNOWN)
 
 
 def expand(sh: Shell, word: Word, globs: bool = True) -> list[str]:
@@ -1317,13 +1498,13 @@ def expand(sh: Shell, word: Word, globs: bool = True) -> list[str]:
     if len(word) == 1 and word[0][0] == TEXT and not any(char in word[0][1] for char in "{~*?["):
         return [word[0][1]]
     results: list[str] = []
-    for variant in brace_variants(word, sh.budget):
+    for variant in brace_variants(word):
         for field in split_fields(sh, variant):
             text = "".join(piece for piece, _ in field)
             sh.budget.spend(len(text) // 16 + 1)
             if globs and UNKNOWN not in text and any(not fixed and re.search(r"[*?[]", p) for p, fixed in field):
                 pattern = "".join(re.sub(r"([*?[])", r"[\1]", piece) if fixed else piece for piece, fixed in field)
-                results += (deep_glob if sh.globstar else glob_paths)(sh, pattern) or [text]
+                results += (deep_glob if sh.globstar or sh.is_zsh else glob_paths)(sh, pattern) or [text]
             else:
                 results.append(text)
     return results
@@ -1331,21 +1512,15 @@ def expand(sh: Shell, word: Word, globs: bool = True) -> list[str]:
 
 def expand_text(sh: Shell, word: Word) -> str:
     """A word that stays one piece, as in an assignment or a heredoc."""
-    return "".join(" ".join(part_values(sh, part)) for part in with_home(sh, word))
+    return "".join(part_value(sh, part) for part in with_home(sh, word))
 
 
 def assign(sh: Shell, word: Word) -> None:
-    if not is_assignment(word):
-        return
-    target, _, start = word[0][1].partition("=")
-    name, value = target.rstrip("+"), [(TEXT, start, False), *word[1:]]
-    earlier = sh.variables.get(name, [UNKNOWN]) if target.endswith("+") else []
-    sh.budget.spend(sum(len(text) // 16 + 1 for text in earlier))
-    if word[-1][0] == ARRAY:
-        sh.variables[name] = earlier + part_values(sh, word[-1])
-    else:
-        sh.variables[name] = ["".join(earlier) + expand_text(sh, value)]
-    sh.remembered |= sh.inputs
+    if is_assignment(word):
+        name, _, start = word[0][1].partition("=")
+        value = expand_text(sh, [(TEXT, start, False), *word[1:]])
+        sh.variables[name.rstrip("+")] = UNKNOWN if name.endswith("+") else value
+        sh.remembered |= sh.inputs
 
 
 def is_assignment(word: Word) -> bool:
@@ -1362,40 +1537,20 @@ def with_home(sh: Shell, word: Word) -> Word:
     return [(TEXT, home, True), (TEXT, slash + rest, False), *word[1:]]
 
 
-def brace_variants(word: Word, budget: Budget) -> list[Word]:
-    variants: list[Word] = [[]]
-    for kind, value, in_quotes in word:
-        choices = expand_braces(value, budget) if kind == TEXT and not in_quotes else [value]
-        if len(choices) == 1 or len(variants) * len(choices) > MAX_FILES:
-            budget.spend(len(variants))
-            for variant in variants:
-                variant.append((kind, choices[0] if len(choices) == 1 else UNKNOWN, in_quotes))
-        else:
-            budget.spend(len(variants) * len(choices) * len(word))
-            variants = [[*variant, (kind, choice, in_quotes)] for variant in variants for choice in choices]
-    return variants
+def brace_variants(word: Word) -> list[Word]:
+    """Only the first part that has braces is expanded."""
+    for at, (kind, value, in_quotes) in enumerate(word):
+        if kind == TEXT and not in_quotes and (choices := expand_braces(value)) != [value]:
+            return [[*word[:at], (TEXT, choice, False), *word[at + 1 :]] for choice in choices]
+    return [word]
 
 
-def expand_braces(text: str, budget: Budget) -> list[str]:
-    done, waiting = [], [text]
-    while waiting:
-        text = waiting.pop()
-        if "{" not in text:
-            done.append(text)
-            continue
-        budget.spend(len(text) // 16 + 1)
-        found = re.search(r"\{(?:([^{},]*,[^{}]*)|(\d{1,4})\.\.(\d{1,4}))\}", text)
-        if len(text) > 4096 or len(done) + len(waiting) > MAX_FILES:
-            return [UNKNOWN]
-        if not found:
-            done.append(text)
-            continue
-        width = len(found[2]) if (found[2] or "").startswith("0") else 0
-        choices = (
-            found[1].split(",") if found[1] else [f"{n:0{width}}" for n in range(int(found[2]), int(found[3]) + 1)]
-        )
-        waiting += [text[: found.start()] + choice + text[found.end() :] for choice in reversed(choices or [UNKNOWN])]
-    return list(dict.fromkeys(done))
+def expand_braces(text: str) -> list[str]:
+    """`a{b,c}`. What a range or a second pair of braces makes is unknown."""
+    found = re.fullmatch(r"([^{}]*)\{([^{},]*,[^{}]*)\}([^{}]*)", text) if len(text) < 4096 else None
+    if found:
+        return [found[1] + choice + found[3] for choice in found[2].split(",")]
+    return [UNKNOWN if "{" in text and ("," in text or ".." in text) else text]
 
 
 def split_fields(sh: Shell, word: Word) -> list[list[tuple[str, bool]]]:
@@ -1403,10 +1558,8 @@ def split_fields(sh: Shell, word: Word) -> list[list[tuple[str, bool]]]:
     fields: list[list[tuple[str, bool]]] = [[]]
     for part in with_home(sh, word):
         kind, _, in_quotes = part
-        values = part_values(sh, part)
-        if kind != TEXT and not in_quotes:
-            values = re.split(r"[ \t\n]+", " ".join(values))
-        for number, value in enumerate(values):
+        text, is_whole = part_value(sh, part), kind == TEXT or in_quotes or (kind == VARIABLE and sh.is_zsh)
+        for number, value in enumerate([text] if is_whole else re.split(r"[ \t\n]+", text)):
             if number:
                 fields.append([])
             if value or in_quotes:
@@ -1414,51 +1567,24 @@ def split_fields(sh: Shell, word: Word) -> list[list[tuple[str, bool]]]:
     return [field for field in fields if field]
 
 
-def part_values(sh: Shell, part: Part) -> list[str]:
+def part_value(sh: Shell, part: Part) -> str:
     kind, value, _ = part
-    if kind == TEXT:
-        return [value]
     if kind == VARIABLE:
-        values = variable_values(sh, *value)
-    elif kind == ARRAY:
-        values = [text for word in value for text in expand(sh, word)]
-    else:
+        value = variable_value(sh, *value)
+    elif kind != TEXT:
         output = run_node(sh.fork(), value, Output())
         sh.inputs = sh.inputs | output.inputs
-        values = [output.text().rstrip("\n") if kind == COMMAND else UNKNOWN]
-    sh.budget.spend(sum(len(text) // 16 + 1 for text in values))
-    return values
+        value = output.text().rstrip("\n") if kind == OUTPUT else UNKNOWN
+    sh.budget.spend(len(value) // 16)
+    return str(value)
 
 
-def variable_values(sh: Shell, name: str, operator: str, word: Word) -> list[str]:
-    values = sh.lookup(name)
-    if not operator:
-        return [UNKNOWN] if values is None else values
+def variable_value(sh: Shell, name: str, operator: str, word: Word) -> str:
+    """Of the operators in `${name...}`, only a default is worked out."""
     operand = expand_text(sh, word)
     if operator.lstrip(":") in ("-", "="):
-        if values is None:
-            return [UNKNOWN if name in os.environ else operand]
-        return values if any(values) else [operand]
-    if values is None or UNKNOWN in operand:
-        return [UNKNOWN]
-    return values if operator.endswith("?") else [trimmed(value, operator, operand, sh.budget) for value in values]
-
-
-def trimmed(value: str, operator: str, pattern: str, budget: Budget) -> str:
-    """`${value#pattern}` and its kin."""
-    if len(value) + len(pattern) > 1000 or UNKNOWN in value:
-        return UNKNOWN
-    budget.spend(len(value))
-    if operator[0] in "#%":
-        cuts = range(len(value) + 1)
-        for cut in reversed(cuts) if operator in ("##", "%") else cuts:
-            if matches(value[:cut] if operator[0] == "#" else value[cut:], pattern):
-                return value[cut:] if operator[0] == "#" else value[:cut]
-        return value
-    old, _, new = pattern.partition("/")
-    if operator[0] == "/" and old and not re.search(r"[*?[]|^[#%]", old):
-        return value.replace(old, new, -1 if operator == "//" else 1)
-    return UNKNOWN
+        return sh.variables.get(name, UNKNOWN if name in os.environ or name.isdecimal() else "") or operand
+    return sh.value(name) if operator.lstrip(":") in ("", "?") else UNKNOWN
 
 
 def glob_paths(sh: Shell, pattern: str) -> list[str]:
@@ -1493,15 +1619,11 @@ def deep_glob(sh: Shell, pattern: str) -> list[str]:
     ]
 
 
-# ======================================================================================================================
-# Shell flow: walks the tree as a shell would, running nothing. A branch that may be taken counts as taken.
-# ======================================================================================================================
-
-# Programs that write no file unless their output is redirected. Any other without a row makes the call opaque.
+# Programs that write no file unless their output is redirected. Any other without a row counts as a script.
 HARMLESS = frozenset(
-    "wc diff cmp stat file du df ps which type whoami id date sleep uname hostname tree jq cut tr column comm paste "
-    "od xxd hexdump md5sum sha1sum sha256sum shasum printenv chmod chown rmdir kill pkill pgrep wait "
-    "umask lsof ss tac rev fold expr nproc free uptime strings".split()
+    "wc diff cmp stat file du df which type whoami id date sleep uname hostname tree jq tr column comm paste "
+    "od xxd hexdump md5sum sha1sum sha256sum shasum printenv chown rmdir wait ls seq set trap "
+    "umask ss tac rev fold expr nproc free uptime strings".split()
 )
 
 
@@ -1509,13 +1631,35 @@ class Run:
     """One program with its arguments."""
 
     def __init__(self, words: Sequence[str], stdin: Output) -> None:
-        self.name = words[0].replace("\\", "/").rpartition("/")[2].removesuffix(".exe")
+        self.name = words[0].replace("\\", "/").rpartition("/")[2].removesuffix(".exe").removesuffix(".cmd")
         self.words, self.stdin = list(words[1:]), stdin
+        self.verb = ""  # its subcommand, once that has been taken off the words
 
 
 def run_script(sh: Shell, text: str, stdin: Output) -> Output:
     check_length(text)
     return run_node(sh, Parser(text, sh.budget, sh.depth).whole(), stdin)
+
+
+def run_part(sh: Shell, node: Node, stdin: Output) -> Output:
+    """A part that is past a limit costs only itself: it gets half of the time left, and what it found is dropped."""
+    plan, budget = sh.plan, sh.budget
+    effects, sweeps, steps, deadline = len(plan.effects), len(plan.sweeps), budget.steps, budget.deadline
+    budget.deadline -= budget.seconds() / 2
+    try:
+        return run_node(sh, node, stdin)
+    except (Unchecked, RecursionError) as error:
+        plan.effects, plan.sweeps = dict(first(plan.effects.items(), effects)), plan.sweeps[:sweeps]
+        budget.steps = budget.checkpoint = steps
+        plan.problems.append(str(error))
+        sh.runs_script()
+        return Output()
+    finally:
+        budget.deadline = deadline
+
+
+def run_unread(_sh: Shell, node: Node, _stdin: Output) -> Output:
+    raise Unchecked(node.words[0][0][1])
 
 
 def run_node(sh: Shell, node: Node, stdin: Output) -> Output:
@@ -1528,7 +1672,7 @@ def run_node(sh: Shell, node: Node, stdin: Output) -> Output:
         if symbol.startswith("<<"):
             stdin = Output(expand_text(before, word) + ("\n" if symbol == "<<<" else ""))
             continue
-        if symbol == "<" and word and word[0][0] == PROCESS:
+        if symbol == "<" and word and word[0][0] == PIPE:
             stdin = run_node(before.fork(), word[0][1], Output())
             continue
         names = expand(before, word)
@@ -1580,7 +1724,7 @@ def run_maybe(sh: Shell, nodes: Sequence[Node], stdin: Output) -> Output:
     output = joined([Output(), *(run_node(fork, node, stdin) for fork, node in zip(forks, nodes)), Output()])
     for fork in (fork for fork in forks if not fork.stopped):
         sh.cwd = sh.cwd if fork.cwd == sh.cwd else ""
-        sh.variables.update({name: [UNKNOWN] for name, v in fork.variables.items() if sh.variables.get(name) != v})
+        sh.variables.update({name: UNKNOWN for name, v in fork.variables.items() if sh.variables.get(name) != v})
     return output
 
 
@@ -1606,7 +1750,8 @@ def run_list(sh: Shell, node: Node, stdin: Output) -> Output:
         elif doubtful and before == "||":
             outputs.append(run_maybe(sh, [child], stdin))
         else:
-            outputs.append(run_node(sh, child, stdin))
+            outputs.append((run_node if sh.depth else run_part)(sh, child, stdin))
+        sh.budget.spend()
         ok = None if doubtful else outputs[-1].ok
         sh.stopped = "" if doubtful else sh.stopped
     return joined([*outputs, Output("", ok)])
@@ -1624,35 +1769,18 @@ def run_not(sh: Shell, node: Node, stdin: Output) -> Output:
 
 
 def run_if(sh: Shell, node: Node, stdin: Output) -> Output:
-    possible: list[Node] = []
-    for at in range(0, len(node.children), 2):
-        condition, body = node.children[at], node.children[at + 1 : at + 2]
-        ok = run_node(sh, condition, stdin).ok if body else True
-        if ok and not possible:
-            return run_node(sh, (body or [condition])[0], stdin)
-        if ok is not False:
-            possible += body or [condition]
-        if ok:
-            break
-    return run_maybe(sh, possible, stdin)
+    """The children are a condition and a body in turn, and last perhaps an `else`."""
+    condition, body, *rest = node.children
+    others = [Node("if", rest)] if rest[1:] else rest
+    ok = run_node(sh, condition, stdin).ok
+    if ok is None:
+        return run_maybe(sh, [body, *others], stdin)
+    return joined([run_node(sh, branch, stdin) for branch in ([body] if ok else others)])
 
 
-def run_case(sh: Shell, node: Node, stdin: Output) -> Output:
-    subject = expand_text(sh, node.words[0])
-    for arm in node.children:
-        patterns = [expand_text(sh, word) for word in arm.words]
-        if UNKNOWN in subject + "".join(patterns):
-            return run_maybe(sh, [arm.children[0] for arm in node.children], stdin)
-        if any(matches(subject, pattern) for pattern in patterns):
-            return run_node(sh, arm.children[0], stdin)
-    return Output("")
-
-
-def run_rounds(sh: Shell, body: Node, names: Sequence[str], rounds: Sequence[list[str]]) -> Output:
+def run_rounds(sh: Shell, body: Node, name: str, values: Sequence[str]) -> Output:
     outputs = []
-    for values in rounds if len(rounds) <= MAX_FILES else [[]]:
-        sh.budget.spend(len(names))
-        sh.variables.update({name: values[at : at + 1] or [UNKNOWN] for at, name in enumerate(names)})
+    for sh.variables[name] in values if len(values) <= MAX_FILES else [UNKNOWN]:
         outputs.append(run_node(sh, body, Output()))
         stopped, sh.stopped = sh.stopped, "" if sh.stopped in ("break", "continue") else sh.stopped
         if stopped not in ("", "continue"):
@@ -1661,8 +1789,8 @@ def run_rounds(sh: Shell, body: Node, names: Sequence[str], rounds: Sequence[lis
 
 
 def run_for(sh: Shell, node: Node, _stdin: Output) -> Output:
-    rounds = [[value] for word in node.words[1:] for value in expand(sh, word)]
-    return run_rounds(sh, node.children[0], [expand_text(sh, node.words[0])], rounds)
+    values = [value for word in node.words[1:] for value in expand(sh, word)]
+    return run_rounds(sh, node.children[0], expand_text(sh, node.words[0]), values)
 
 
 def run_while(sh: Shell, node: Node, stdin: Output) -> Output:
@@ -1671,17 +1799,9 @@ def run_while(sh: Shell, node: Node, stdin: Output) -> Output:
     run_node(sh, condition, stdin)
     words = [word[0][1] for child in condition.children[:1] for word in child.words if word and word[0][0] == TEXT]
     names = Args(words[words.index("read") + 1 :], "-d -n -t -u -p").operands if "read" in words else []
-    if len(names) == 1 or (names and not any(word.startswith("IFS=") for word in words)):
-        lines = stdin.text().splitlines()
-        return run_rounds(
-            sh, body, names, [line.split(None, len(names) - 1) if names[1:] else [line] for line in lines]
-        )
+    if len(names) == 1:
+        return run_rounds(sh, body, names[0], stdin.text().splitlines())
     return run_later(sh, body, Output(), OFTEN if sh.plan.later else NEVER)
-
-
-def define_function(sh: Shell, node: Node, _stdin: Output) -> Output:
-    sh.functions[expand_text(sh, node.words[0])] = node.children[0]
-    return Output("")
 
 
 def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
@@ -1689,8 +1809,6 @@ def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
     if words and words[0] and words[0][0][1] in ("export", "local", "declare", "readonly", "typeset"):
         for word in words[1:]:
             assign(sh, word)
-            if words[0][0][1] == "local" and word and word[0][0] == TEXT:
-                sh.locals.add(word[0][1].partition("=")[0])
         return Output("")
     count = next((n for n, word in enumerate(words) if not is_assignment(word)), len(words))
     inner = sh.fork() if 0 < count < len(words) else sh  # `NAME=value program` sets NAME for that program alone
@@ -1698,13 +1816,11 @@ def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
         assign(inner, word)
     arguments: list[str] = []
     for word in words[count:]:
-        known = not arguments or program_for(sh, Run(arguments[:1], stdin)) or arguments[0] in sh.functions
-        own_globs = arguments[:1] in (["ls"], ["[["])  # `ls` expands its own, if need be
-        arguments += expand(sh, word, globs=bool(known) and not own_globs)
+        arguments += expand(sh, word, globs=not arguments or bool(program_for(sh, Run(arguments[:1], stdin))))
     inputs = sh.inputs
     output = run_program(inner, arguments, stdin) if node.words else Output(stdin.text)  # as in `$(< file)`
     output.inputs |= inputs
-    if inner is not sh and arguments[:1] == ["read"]:
+    if inner is not sh and arguments[:1] == ["read"]:  # as in `IFS=, read a b`
         run_program(sh, arguments, stdin)
     return output
 
@@ -1717,11 +1833,6 @@ def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
     if not words:
         return Output("")
     sh.budget.spend(len(words))
-    if "/" in words[0] and sh.path(words[0]) in sh.written:  # a script that this same command wrote
-        line = sh.written[sh.path(words[0])].text()[:200].partition("\n")[0]
-        return run_program(sh.fork(), [*(line[2:].split() if line.startswith("#!") else ["sh"]), *words], stdin)
-    if words[0] in sh.functions:
-        return call_function(sh, words, stdin)
     run = Run(words, stdin)
     if run.name not in ("echo", "printf", "true", "sleep"):  # which are never why a command fails
         sh.plan.programs += 1
@@ -1730,30 +1841,17 @@ def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
         return Output()
     output = program(sh, run) if program else None
     if not program and run.name not in HARMLESS:
-        sh.plan.opaque = True
-    if sh.plan.opaque and not sh.plan.folder:
-        sh.plan.folder = sh.cwd
+        sh.runs_script()
     if output is None:
         output = Output()
         output.inputs = stdin.inputs.union(*(sh.content(word).inputs for word in run.words[:20] if len(word) < 999))
     return output
 
 
-def call_function(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
-    inner = sh.fork()
-    inner.variables["@"], inner.locals = list(words[1:]), {"@"}
-    inner.functions = {name: body for name, body in sh.functions.items() if name != words[0]}  # no recursion
-    sh.budget.spend(len(sh.functions))
-    output = run_node(inner, sh.functions[words[0]], stdin)
-    sh.cwd = inner.cwd
-    sh.variables.update({name: value for name, value in inner.variables.items() if name not in inner.locals})
-    return output
-
-
 FLOW: dict[str, Callable[[Shell, Node, Output], Output]] = {
-    "simple": run_simple, "list": run_list, "pipe": run_pipe, "not": run_not, "if": run_if, "case": run_case,
-    "for": run_for, "while": run_while, "function": define_function,
-    "words": lambda sh, node, stdin: Output(""),
+    "simple": run_simple, "list": run_list, "pipe": run_pipe, "not": run_not, "if": run_if, "for": run_for,
+    "while": run_while, "unread": run_unread,
+    "any": lambda sh, node, stdin: run_maybe(sh, node.children, stdin),
     "group": lambda sh, node, stdin: run_node(sh, node.children[0], stdin),
     "subshell": lambda sh, node, stdin: run_node(sh.fork(), node.children[0], stdin),
 }  # fmt: skip
@@ -1775,7 +1873,7 @@ def change_folder(sh: Shell, run: Run) -> Output:
         return Output("", False)  # nothing earlier in the command can have made it
     if run.name == "pushd":
         sh.pushed = [*sh.pushed[-MAX_NESTING:], sh.cwd or UNKNOWN]
-    sh.variables["OLDPWD"] = [sh.cwd or UNKNOWN]
+    sh.variables["OLDPWD"] = sh.cwd or UNKNOWN
     sh.cwd = path and absolute(os.path.normpath(path), "")
     return Output("", True if os.path.isdir(path) else None)
 
@@ -1786,42 +1884,18 @@ def stop_flow(sh: Shell, run: Run) -> Output:
 
 
 def set_variables(sh: Shell, run: Run) -> Output:
-    """`read`, `unset`, `shift`, `set` and the like."""
-    if run.name == "shopt":
-        sh.globstar = run.words[:1] == ["-s"] if "globstar" in run.words else sh.globstar
-    elif run.name == "set" and Args(run.words, "-o").operands and not run.words[0].startswith("+"):
-        sh.variables["@"] = run.words[1:] if run.words[0] == "--" else [UNKNOWN]
-    elif run.name in ("mapfile", "readarray") and run.words:
-        sh.variables[run.words[-1]] = run.stdin.text().splitlines()[: MAX_FILES + 1]
-    elif run.name != "set":
-        for name in ["@"] if run.name == "shift" else run.words:
-            sh.variables[name] = ["" if run.name == "unset" else UNKNOWN]
+    """`read`, `unset`, `shift` and `shopt`."""
+    if run.name == "shopt" and "globstar" in run.words:
+        sh.globstar = run.words[0] == "-s"
+    sh.variables.update(dict.fromkeys(run.words if run.name != "shift" else "123456789", UNKNOWN))
     return Output("")
 
 
-FILE_TESTS: dict[str, Callable[[str], bool]] = {
-    "-e": os.path.exists, "-r": os.path.exists, "-f": os.path.isfile, "-d": os.path.isdir, "-L": os.path.islink,
-    "-s": lambda path: os.path.exists(path) and os.path.getsize(path) > 0,
-}  # fmt: skip
-
-
 def evaluate_test(sh: Shell, run: Run) -> Output:
-    """Only a plain test of a file or of two known strings has a known result."""
-    words = run.words[:-1] if run.name == "[" else run.words
-    negated = words[:1] == ["!"]
-    words = words[negated:]
-    if UNKNOWN in "".join(words):
-        return Output("")
-    if len(words) == 3 and words[1] in ("=", "==", "!="):
-        return Output("", (matches(words[0], words[2]) != (words[1] == "!=")) != negated)
-    if len(words) == 2 and words[0] in ("-z", "-n"):
-        return Output("", (bool(words[1]) == (words[0] == "-n")) != negated)
-    check = FILE_TESTS.get(words[0]) if len(words) == 2 else None
-    changed = sh.is_unsure() or sh.plan.sweeps
-    path = sh.path(words[1]) if check else ""
-    if not check or not path or changed or (key_of(real_path(path)), HELD) in sh.plan.effects:
-        return Output("")
-    return Output("", check(path) != negated)
+    """Only a test that a file is there has a known result, as in `[ -f x ] || make_x`."""
+    found = re.fullmatch(r"(! )?-[efd] ([^\0]*?)(?: ])?", " ".join(run.words[:5]))
+    is_known = found and len(run.words) < 5 and sh.exists(found[2]) and not (sh.plan.effects or sh.plan.sweeps)
+    return Output("", not found[1] if found and is_known else None)
 
 
 def echo(_sh: Shell, run: Run) -> Output:
@@ -1831,20 +1905,14 @@ def echo(_sh: Shell, run: Run) -> Output:
 
 
 def printf(sh: Shell, run: Run) -> Output:
-    form, *values = (run.words[1:] if run.words[:1] == ["--"] else run.words) or [""]
+    """A format with no slot, or with one `%s`."""
+    form, *values = run.words or [""]
+    before, _, after = unescape(form).partition("%s")
     if form == "-v":
-        return set_variables(sh, Run(["read", *values[:1]], run.stdin))
-
-    def text() -> str:
-        pieces = unescape(form).split("%s")
-        slots = len(pieces) - 1
-        sh.budget.spend((len(form) // 16 + 1) * (len(values) + 1))
-        if any("%" in piece for piece in pieces):
-            return UNKNOWN
-        rounds = [values[at : at + slots] for at in range(0, len(values), slots)] if slots and values else [[]]
-        return "".join(piece + value for given in rounds for piece, value in zip(pieces, given + [""] * len(pieces)))
-
-    return Output(text, True)
+        return set_variables(sh, run)
+    if "%" in before + after or len(form) * len(values) > MAX_COMMAND:
+        return Output(UNKNOWN, True)
+    return Output("".join(before + value + after for value in values or [""]), True)
 
 
 def name_part(sh: Shell, run: Run) -> Output:
@@ -1871,19 +1939,18 @@ def temporary_name(sh: Shell, run: Run) -> Output:
 def run_shell(sh: Shell, run: Run) -> Output | None:
     """`bash -c TEXT`, `bash < TEXT`, or a script that this same command wrote."""
     args = Args(run.words, "-o -O --rcfile", in_order=True)
-    inner = sh if run.name in ("source", ".") else sh.fork()
     if args.has("-n"):
         return None
     if args.has("-c"):
-        text, given = args.operand(0), args.operands[2:]
-        inner.variables["0"] = [args.operand(1, UNKNOWN)]
+        text, given = args.operand(0), args.operands[1:]
     else:
-        text, given = script_text(sh, "-" if args.has("-s") else args.operand(0, "-"), run), args.operands[1:]
+        text, given = script_text(sh, "-" if args.has("-s") else args.operand(0, "-"), run), args.operands
     if text == UNKNOWN:
-        sh.plan.opaque = True
+        sh.runs_script()
         return None
-    inner = inner.fork()
-    inner.variables["@"] = given
+    inner = sh.fork()
+    inner.variables.update(zip("0123456789", [*given, *[UNKNOWN] * 10]))
+    inner.is_zsh = sh.is_zsh if run.name in ("source", ".") else run.name == "zsh"
     return run_script(inner, text, Output())
 
 
@@ -1899,31 +1966,39 @@ def evaluate_words(sh: Shell, run: Run) -> Output:
     return output
 
 
-def wrapper(valued: str = "", skip: int = 0, verbs: str = "", folder: str = "", unless: str = "") -> Program:
-    """A program that runs another. It may need one of `verbs` first, and takes `skip` operands of its own."""
+def wrapper(valued: str = "", skip: int = 0, folder: str = "", unless: str = "") -> Program:
+    """A program that runs another, after `skip` operands of its own."""
 
     def unwrap(sh: Shell, run: Run) -> Output | None:
-        args = outer = Args(run.words, valued, in_order=True)
-        if verbs and args.operand(0) not in verbs.split():
-            if args.operand(0) not in ("prettier", "eslint", "biome", "lint-staged"):  # yarn and pnpm need no verb
-                sh.plan.opaque = True
-                return None
-        elif verbs:
-            args = Args(args.operands[1 + (args.operands[:2] == ["tool", "run"]) :], valued, in_order=True)
-            args.options += outer.options
-            args.names |= outer.names
-        if args.has(unless):
-            return None
+        args = Args(run.words, f"{valued} {folder}", in_order=True)
         inner, words = sh.fork(), args.operands[skip:]
-        if args.has(folder):
-            inner.cwd = sh.path(args.value(folder))
-        words = ["sh", *words] if run.name == "flock" and words[:1] == ["-c"] else words
-        count = next((at for at, word in enumerate(words) if "=" not in word or run.name not in ("env", "sudo")), 0)
-        for word in words[:count]:
-            assign(inner, [(TEXT, word, False)])
-        return run_program(inner, words[count:], run.stdin)
+        inner.cwd = sh.path(args.value(folder)) if args.has(folder) else sh.cwd
+        if run.name == "mise" and "--" in words:  # the tools to use come first
+            words = words[words.index("--") + 1 :]
+        while words and is_assignment(word := [(TEXT, words[0], False)]):
+            assign(inner, word)
+            del words[0]
+        return None if args.has(unless) else run_program(inner, ["sh"] * (words[:1] == ["-c"]) + words, run.stdin)
 
     return unwrap
+
+
+def subcommands(rows: dict[str, Program], valued: str = "", folder: str = "") -> Program:
+    """A program whose first operand says what it does. With any other verb it counts as a script."""
+
+    def choose(sh: Shell, run: Run) -> Output | None:
+        args = Args([word for word in run.words if not word.startswith("+")], f"{valued} {folder}", in_order=True)
+        program = next((program for verbs, program in rows.items() if args.operand(0) in verbs.split()), None)
+        inner = sh.fork()
+        inner.cwd = sh.path(args.value(folder)) if args.has(folder) else sh.cwd
+        run.verb, run.words = args.operand(0), args.operands[1:]
+        # A workspace's member is picked by a name that only its manifest knows.
+        if program and not args.has("--filter -F -w --workspace -r"):
+            return program(inner, run)
+        inner.runs_script()
+        return None
+
+    return choose
 
 
 # ======================================================================================================================
@@ -1983,6 +2058,18 @@ def remove_files(sh: Shell, run: Run) -> None:
         sh.changes(REMOVE, name, follow=name.endswith("/"), covers=everything if deep else None)
 
 
+def shred(sh: Shell, run: Run) -> None:
+    for name in filter(sh.exists, Args(run.words, "-n -s --iterations --size").operands):
+        sh.plan.shreds.append(sh.plan.add_file(REMOVE, sh.path(name)).path)
+
+
+def chmod(sh: Shell, run: Run) -> None:
+    """It harms nobody's lines, so no rule judges it. But the new mode is the caller's to commit."""
+    for path in (real_path(sh.path(name)) for name in run.words[1:SMALL_FOLDER] if os.path.isfile(sh.path(name))):
+        if is_guarded(path, sh.plan.settings):
+            sh.plan.add(Effect(EDIT, path, key_of(path), UNJUDGED))
+
+
 def fill_folder(sh: Shell, origin: str, target: str) -> None:
     """The files of a small folder are claimed at their new place. A larger one is a sweep."""
     names = small_folder(origin, sh.budget) if sh.path(target) and is_guarded(sh.path(target), sh.plan.settings) else []
@@ -2004,6 +2091,9 @@ def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True)
         fill_folder(sh, origin, target)
     if how == MOVE:
         sh.changes(MOVE, source, follow=False, covers=everything)
+        keys = [key_of(real_path(path, follow=False)) for path in (origin, sh.path(target)) if path]
+        if keys[1:] and (keys[1], HELD) in sh.plan.effects:
+            sh.plan.effects[keys[1], HELD].source = keys[0]
 
 
 def into_folder(sh: Shell, source: str, target: str) -> str:
@@ -2036,23 +2126,13 @@ def copy_files(sh: Shell, run: Run) -> None:
 
 
 def rsync(sh: Shell, run: Run) -> None:
+    """Which of a folder's files it replaces or deletes is left to be observed."""
     args = Args(run.words, "-e -f --exclude --include --filter --rsh --exclude-from --files-from")
     *sources, target = args.operands or [UNKNOWN]
-    narrowed = "-n --dry-run --list-only --ignore-existing -f --filter --include --exclude-from --files-from"
-    if args.has(narrowed) or ":" in target[2:]:
-        return
-    for source in sources:
-        if not sh.is_folder(source):
-            transfer(sh, "copy", source, into_folder(sh, source, target))
-        elif args.has("-a -r --archive --recursive"):
-            goal = target if source.endswith("/") else into_folder(sh, source, target + "/")
-            sh.changes(REPLACE, goal, covers=synced(sh.path(source), args))
-
-
-def synced(origin: str, args: Args) -> Callable[[str], bool]:
-    deletes = any(name.startswith("--delete") for name in args.names)
-    excluded = args.values("--exclude")
-    return lambda name: (deletes or os.path.lexists(f"{origin}/{name}")) and not matches_any(name, excluded)
+    if args.names <= {"-a", "-r", "-v", "-z", "-h", "-P", "--delete"} and ":" not in target[2:]:
+        for source in sources if args.has("-a -r") else [name for name in sources if not sh.is_folder(name)]:
+            transfer(sh, "copy", source, target if source.endswith("/") else into_folder(sh, source, target))
+    sh.runs_script()
 
 
 def dd(sh: Shell, run: Run) -> None:
@@ -2066,11 +2146,7 @@ def sed(sh: Shell, run: Run) -> Output | None:
         if re.fullmatch(r"-[a-zA-Z]*i", words[at - 1]) and re.fullmatch(r"|\.\w+", words[at]):
             words[at : at + 1] = [words[at]] if sh.exists(words[at]) else []
     args = Args(words, "-e -f -l -i? --expression --file")
-    scripts = args.values("-e --expression")
-    names = args.operands if scripts or args.has("-f --file") else args.operands[1:]
-    for script in scripts or args.operands[:1]:
-        for name in re.findall(r"(?m)^(?:[\d,$]*|/[^/\n]*/|s/[^/\n]*/[^/\n]*/g?)w (.+)$", script):
-            sh.does(REPLACE, name)
+    names = args.operands if args.has("-e --expression -f --file") else args.operands[1:]
     if not args.has("-i --in-place"):
         output = shown(sh, names, run.stdin)
         output.shows = output.shows if args.has("-n --quiet") else []
@@ -2083,13 +2159,14 @@ def sed(sh: Shell, run: Run) -> Output | None:
 def perl(sh: Shell, run: Run) -> None:
     """And ruby, which spells it the same."""
     args = Args(run.words, "-e -E -i? -I -M? -m? -F? -r -C? -x?", in_order=True)
-    sh.plan.opaque = sh.plan.opaque or not args.has("-p -n")
+    if not args.has("-p -n"):
+        sh.runs_script()
     if args.has("-i"):
         for name in args.operands[0 if args.has("-e -E") else 1 :]:
             sh.changes(EDIT, name, follow=False)
 
 
-def awk(sh: Shell, run: Run) -> None:
+def awk(sh: Shell, run: Run) -> Output | None:
     args = Args(run.words, "-F -v -f -i --include")
     program, *names = ([""] if args.has("-f") else []) + (args.operands or [""])
     for arrow, name in re.findall(r'\bprintf?\b[^;{}>\n]{0,200}(>>?) ?"([^"]+)"\s*(?:[;}]|$)', program):
@@ -2097,6 +2174,7 @@ def awk(sh: Shell, run: Run) -> None:
     if "inplace" in args.values("-i --include"):
         for name in names:
             sh.changes(EDIT, name)
+    return pass_processes(sh, run)
 
 
 def line_editor(sh: Shell, run: Run) -> None:
@@ -2121,11 +2199,6 @@ def compress(sh: Shell, run: Run) -> None:
             sh.does(REPLACE, goal)
             if not args.has("-k --keep"):
                 sh.changes(MOVE, name, follow=False)
-
-
-# ======================================================================================================================
-# Patches and archives: programs whose input names the files that they change
-# ======================================================================================================================
 
 
 def stripped(name: str, count: str) -> str:
@@ -2163,65 +2236,24 @@ def read_agent_patch(sh: Shell, text: str) -> None:
     """The `*** Begin Patch` format of Codex."""
     hows = {"Add File": REPLACE, "Update File": EDIT, "Delete File": REMOVE, "Move to": REPLACE}
     previous = ""
-    for verb, name in re.findall(r"(?m)^\*\*\* (Add File|Update File|Delete File|Move to): ([^\r\n]+)", text):
+    for verb, name in re.findall(
+        r"(?m)^[ \t]{0,99}\*\*\* (Add File|Update File|Delete File|Move to): ([^\r\n]+)", text
+    ):
+        sh.does(hows[verb], name.strip(), follow=verb != "Delete File")
         if verb == "Move to":
-            sh.does(MOVE, previous, follow=False)
+            transfer(sh, MOVE, previous, name.strip())
         previous = name.strip()
-        sh.does(hows[verb], previous, follow=verb != "Delete File")
-
-
-def archive_names(sh: Shell, name: str) -> list[str]:
-    import io
-    import tarfile
-    import zipfile
-
-    data = read_bytes(sh.path(name)) or b""
-    sh.budget.spend(len(data) // 64)
-    names = []
-    try:
-        if data.startswith(b"PK"):
-            return zipfile.ZipFile(io.BytesIO(data)).namelist()
-        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
-            for member in archive:
-                sh.budget.spend(member.size // 256 + 50)  # before it is unpacked to reach the next
-                names.append(member.name)
-    except (tarfile.TarError, zipfile.BadZipFile, OSError, EOFError, zlib.error):
-        pass
-    return names
-
-
-def extract(sh: Shell, archive: str, wanted: list[str], unwanted: list[str], place: Callable[[str], str]) -> None:
-    """Only files that are there already count: an archive may hold thousands that nobody works on."""
-    for name in archive_names(sh, archive):
-        sh.budget.spend(len(wanted) + len(unwanted))
-        if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted):
-            sh.changes(REPLACE, place(name), follow=False)
 
 
 def tar(sh: Shell, run: Run) -> None:
+    """What an archive unpacks is left to be observed."""
     words = [("" if word.startswith("-") else "-") + word for word in run.words[:1]] + run.words[1:]
-    args = Args(words, "-f -C -T -X --file --directory --exclude --strip-components")
-    archive, folder = args.value("-f --file", "-"), args.value("-C --directory")
-    if args.has("-c --create -r --append -u --update") and archive != "-":
-        sh.does(REPLACE if args.has("-c --create") else EDIT, archive)
-    elif args.has("-x --extract") and not args.has("-O --to-stdout -k --keep-old-files --skip-old-files"):
-        count = args.value("--strip-components")
-        extract(
-            sh, archive, args.operands, args.values("--exclude"), lambda n: os.path.join(folder, stripped(n, count))
-        )
+    args = Args(words, "-f -C -T -X --file --directory --exclude")
+    if args.has("-c --create") and args.value("-f --file", "-") != "-":
+        sh.does(REPLACE, args.value("-f --file"))
+    elif not args.has("-t --list"):
+        sh.runs_script()
 
-
-def unzip(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-d -x -P")
-    if args.has("-o") and not args.has("-l -p -t -c -v -Z"):
-        flatten = os.path.basename if args.has("-j") else str
-        extract(sh, args.operand(0), args.operands[1:], args.values("-x"),
-                lambda name: os.path.join(args.value("-d"), flatten(name)))  # fmt: skip
-
-
-# ======================================================================================================================
-# Formatters: programs that rewrite every file of a kind
-# ======================================================================================================================
 
 PYTHON_FILES, SCRIPT_FILES = ".py .pyi .ipynb", ".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte"
 WEB_FILES = SCRIPT_FILES + " .json .jsonc .css .scss .less .html .md .mdx .yaml .yml .graphql"
@@ -2255,524 +2287,71 @@ def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = ""
 
         crate = os.path.dirname(args.value("--manifest-path"))
         for operand in args.operands or ([crate] if crate else default.split()):
-            for pattern in expand_braces(operand.removesuffix("/..."), sh.budget):
+            for pattern in expand_braces(operand.removesuffix("/...")):
                 for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
                     if not matches_any(name, negated):
                         sh.changes(EDIT, name, covers=covers)
-        sh.plan.opaque = True  # it also rewrites files that the ledger does not know
+        sh.runs_script()  # it also rewrites files that the ledger does not know
 
     return rewrite
 
 
-def subcommands(**programs: Program) -> Program:
-    def choose(sh: Shell, run: Run) -> Output | None:
-        verb = Args([word for word in run.words if not word.startswith("+")], "--config", in_order=True).operand(0)
-        if verb not in programs:
-            sh.plan.opaque = True
-            return None
-        run.words = run.words[run.words.index(verb) + 1 :]
-        return programs[verb](sh, run)
-
-    return choose
-
-
-# ======================================================================================================================
-# Inline code: the files that a Python or JavaScript snippet names, followed through its variables
-# ======================================================================================================================
-
-# A function's last name, with what it does to its arguments. In Python it counts only when imported from a module.
-CODE_CALLS = {
-    name: how
-    for how, names in {
-        READ: "readFile require",
-        REPLACE: "writeFile createWriteStream truncate",
-        EDIT: "appendFile",
-        REMOVE: "remove unlink rmtree rm",
-        MOVE: "rename renames replace move",
-        "copy": "copy copy2 copyfile copytree copyFile cp",
-    }.items()
-    for name in names.split()
-}
-PATH_METHODS = {"write_text": REPLACE, "write_bytes": REPLACE, "read_text": READ, "read_bytes": READ, "unlink": REMOVE,
-                "rename": MOVE, "replace": MOVE}  # fmt: skip
-
-
-def code_does(sh: Shell, how: str, values: Sequence[object]) -> None:
-    name, other = (value if isinstance(value, str) else UNKNOWN for value in [*values, None, None][:2])
-    if how == READ:
-        sh.inputs.add(sh.path(name))
-    elif how == REMOVE:
-        sh.changes(REMOVE, name, follow=False, covers=everything)
-    elif how in (MOVE, "copy"):
-        transfer(sh, how, name, other if sh.is_folder(name) else into_folder(sh, name, other))
-    else:
-        sh.saves(name, Output(), append=how == EDIT or sh.path(name) in sh.inputs)
-
-
-def text_of(value: object) -> str:
-    return str(value) if isinstance(value, (str, int)) else UNKNOWN
-
-
-def filled(form: str, slot: str, values: Sequence[object]) -> str | None:
-    """A format string that has only plain slots, with its values in them."""
-    pieces = re.split(slot, form)
-    if len(pieces) != len(values) + 1 or re.search("[%{]", "".join(pieces)):
-        return None
-    return "".join(piece[:5000] + text_of(value)[:5000] for piece, value in zip(pieces, [*values, ""]))
-
-
-class PathValue(str):
-    """The text of a `pathlib.Path`."""
-
-
-class PythonReader:
-    """Values are strings, paths, whole numbers, truth values, lists and dicts of values, or None for anything else."""
-
-    def __init__(self, sh: Shell, argv: list[str]) -> None:
-        self.sh = sh
-        self.names: dict[str, Any] = {"sys.argv": argv}
-        self.imports = {name: name for name in ("os", "shutil", "sys", "pathlib")}
-        self.functions: dict[str, ast.FunctionDef] = {}
-        self.found: set[str] = set()  # the files that a glob or a listing gave
-        self.picking = False  # inside a loop over files found by a glob
-        self.skipping = False  # the rest of this round of the loop does not run
-
-    def read(self, code: str) -> None:
-        import ast
-        import warnings
-
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                tree = ast.parse(code.replace(UNKNOWN, "\ufffd"))
-        except (SyntaxError, ValueError, MemoryError):  # the interpreter would refuse it too
-            return
-        self.value(tree)
-
-    def value(self, node: Any) -> Any:
-        self.sh.budget.spend(3)
-        visit = getattr(self, "visit_" + type(node).__name__.lower(), self.visit_children)
-        result = visit(node)
-        self.sh.budget.spend(len(result) // 16 if isinstance(result, (str, list)) else 0)
-        return result
-
-    def visit_children(self, node: Any) -> None:
-        import ast
-
-        for child in ast.iter_child_nodes(node):
-            self.value(child)
-
-    def visit_constant(self, node: Any) -> Any:
-        if isinstance(node.value, str):
-            return node.value.replace("\ufffd", UNKNOWN)
-        return node.value if isinstance(node.value, int) and abs(node.value) < MB else None
-
-    def visit_name(self, node: Any) -> Any:
-        return self.names.get(node.id)
-
-    def visit_list(self, node: Any) -> Any:
-        return [self.value(item) for item in node.elts]
-
-    visit_tuple = visit_set = visit_list
-
-    def visit_dict(self, node: Any) -> Any:
-        pairs = [(key and self.value(key), self.value(item)) for key, item in zip(node.keys, node.values)]
-        return {key: item for key, item in pairs if isinstance(key, str)}
-
-    def visit_joinedstr(self, node: Any) -> Any:
-        pieces = [
-            self.value(piece.value if hasattr(piece, "conversion") and not piece.format_spec else piece)
-            for piece in node.values
-        ]
-        return "".join(map(text_of, pieces))
-
-    def visit_binop(self, node: Any) -> Any:
-        left, right, operator = self.value(node.left), self.value(node.right), type(node.op).__name__
-        if isinstance(left, str) and operator == "Mod":
-            return filled(left, "%[sd]", right if isinstance(right, list) else [right])
-        if not isinstance(left, str) or not isinstance(right, str):
-            return None
-        return {"Add": left + right, "Div": PathValue(os.path.join(left, right))}.get(operator)
-
-    def visit_attribute(self, node: Any) -> Any:
-        owner = self.value(node.value)
-        if isinstance(owner, PathValue):
-            folder, name = os.path.split(owner)
-            stem, suffix = os.path.splitext(name)
-            return {"parent": PathValue(folder or "."), "name": name, "stem": stem, "suffix": suffix}.get(node.attr)
-        return self.names.get(self.dotted(node))
-
-    def visit_subscript(self, node: Any) -> Any:
-        owner, index = self.value(node.value), getattr(node.slice, "value", None)
-        if self.dotted(node.value) == "os.environ" and isinstance(index, str):
-            return self.sh.value(index)
-        if isinstance(owner, list) and isinstance(index, int):
-            return owner[index] if index < len(owner) else None
-        start = getattr(getattr(node.slice, "lower", None), "value", None)
-        return owner[start:] if isinstance(owner, list) and isinstance(start, int) and not node.slice.upper else None
-
-    def visit_lambda(self, node: Any) -> None:
-        """What is only defined does not run."""
-
-    visit_classdef = visit_asyncfunctiondef = visit_lambda
-
-    def visit_functiondef(self, node: Any) -> None:
-        self.functions[node.name] = node
-
-    def visit_import(self, node: Any) -> None:
-        module = getattr(node, "module", None)
-        for alias in node.names:
-            self.imports[alias.asname or alias.name] = f"{module}.{alias.name}" if module else alias.name
-
-    visit_importfrom = visit_import
-
-    def bind(self, target: Any, value: Any) -> None:
-        if hasattr(target, "id"):
-            self.names[target.id] = value
-        for number, inner in enumerate(getattr(target, "elts", ())):
-            self.bind(inner, value[number] if isinstance(value, list) and number < len(value) else None)
-
-    def visit_assign(self, node: Any) -> None:
-        value = node.value and self.value(node.value)
-        for target in getattr(node, "targets", None) or [node.target]:
-            self.bind(target, None if hasattr(node, "op") else value)
-
-    visit_annassign = visit_augassign = visit_namedexpr = visit_assign
-
-    def visit_withitem(self, node: Any) -> None:
-        self.bind(node.optional_vars, self.value(node.context_expr))
-
-    def each(self, target: Any, items: Any, body: Sequence[Any]) -> list[Any]:
-        """In a loop over many files, a test that cannot be worked out is what picks among them, and is not guessed."""
-        outer, values = self.picking, []
-        for item in items if isinstance(items, (list, dict)) else [None]:
-            self.picking, self.skipping = outer or (isinstance(item, str) and item in self.found), False
-            self.bind(target, item)
-            values.append(self.block(body))
-        self.picking, self.skipping = outer, False
-        return values
-
-    def block(self, nodes: Sequence[Any]) -> Any:
-        value = None
-        for node in nodes:
-            value = None if self.skipping else self.value(node)
-        return value
-
-    def visit_for(self, node: Any) -> None:
-        self.each(node.target, self.value(node.iter), node.body)
-
-    def visit_listcomp(self, node: Any) -> Any:
-        loop = node.generators[0]
-        items = self.value(loop.iter)
-        return self.each(loop.target, None if loop.ifs or node.generators[1:] else items, [node.elt])
-
-    visit_generatorexp = visit_setcomp = visit_listcomp
-
-    def visit_if(self, node: Any) -> None:
-        holds = self.value(node.test)
-        if isinstance(holds, bool):
-            self.block(node.body if holds else node.orelse)
-        elif self.picking:
-            self.skipping = True
-        else:
-            for branch in node.body, node.orelse:
-                self.block(branch)
-                self.skipping = False
-
-    def visit_continue(self, node: Any) -> None:
-        self.skipping = True
-
-    def visit_unaryop(self, node: Any) -> Any:
-        value = self.value(node.operand)
-        return not value if isinstance(value, bool) and type(node.op).__name__ == "Not" else None
-
-    def visit_compare(self, node: Any) -> Any:
-        left, right, *_ = (self.value(side) for side in (node.left, *node.comparators))
-        if not isinstance(left, str) or not isinstance(right, str) or UNKNOWN in left + right:
-            return None
-        self.sh.budget.spend(len(right) // 256)
-        results = {"Eq": left == right, "NotEq": left != right, "In": left in right, "NotIn": left not in right}
-        return results.get(type(node.ops[0]).__name__)
-
-    def dotted(self, node: Any) -> str:
-        if hasattr(node, "attr"):
-            return f"{self.dotted(node.value)}.{node.attr}"
-        name = getattr(node, "id", "?")
-        return self.imports.get(name, name)
-
-    def visit_call(self, node: Any) -> Any:
-        owner = self.value(node.func.value) if hasattr(node.func, "attr") else None
-        name = self.dotted(node.func)
-        module, _, last = name.rpartition(".")
-        values = [self.value(argument) for argument in node.args]
-        named = {keyword.arg: self.value(keyword.value) for keyword in node.keywords}
-        if isinstance(owner, PathValue) and not last.endswith("with"):
-            return self.path_method(owner, last, values, named)
-        if isinstance(owner, str):
-            return self.text_method(owner, last, values)
-        if isinstance(owner, dict) and last == "items":
-            return [list(pair) for pair in owner.items()]
-        if name in self.functions:
-            self.call_function(name, values, named)
-        elif name in ("open", "io.open", "codecs.open"):
-            self.open(values or [named.get("file")], named)
-        elif name in ("fileinput.input", "fileinput.FileInput") and named.get("inplace"):
-            files = (values or [named.get("files")])[0]
-            for file in files if isinstance(files, list) else [files]:
-                code_does(self.sh, EDIT, [file])
-        elif module in ("os", "shutil") and last in CODE_CALLS:
-            code_does(self.sh, CODE_CALLS[last], values + [named[name] for name in ("src", "dst") if name in named])
-        elif name == "os.system" or (module == "subprocess" and values):
-            command = values[0] if values and isinstance(values[0], list) else ["sh", "-c", *values[:1]]
-            run_program(self.sh.fork(), ["env", "-C", text_of(named.get("cwd", ".")), *map(text_of, command)], Output())
-        elif name == "os.chdir":
-            self.sh.cwd = self.sh.path(values[0]) if values and isinstance(values[0], str) else ""
-        elif name in ("sorted", "list") and values and isinstance(values[0], list):
-            return values[0]
-        elif all(isinstance(value, str) for value in values):
-            return self.made_from(name, values)
-        return None
-
-    def made_from(self, name: str, texts: list[str]) -> Any:
-        joined_up = os.path.join(*texts or ["."])
-        if name in ("os.path.exists", "os.path.isfile"):
-            return self.path_method(PathValue(joined_up), "exists", [], {})
-        if name == "glob.glob":
-            return list(map(str, self.globbed("", joined_up)))
-        if name == "os.listdir":
-            return [os.path.basename(str(path)) for path in self.globbed(joined_up, "*")]
-        if name in ("os.getenv", "os.environ.get"):
-            return self.sh.value(texts[0] if texts else "")
-        if name in ("os.path.expanduser", "pathlib.Path.home"):
-            home = expand_text(self.sh, [(TEXT, joined_up if texts else "~", False)])
-            return home if texts else PathValue(home)
-        if name in ("pathlib.Path", "pathlib.Path.cwd"):
-            return PathValue(joined_up)
-        return str(joined_up) if name in ("str", "os.path.join", "os.path.abspath", "os.getcwd") else None
-
-    def globbed(self, folder: str, pattern: str) -> list[PathValue]:
-        names = deep_glob(self.sh, os.path.join(folder, pattern))
-        self.found.update(names, [os.path.basename(name) for name in names])
-        return list(map(PathValue, names))
-
-    def text_method(self, text: str, method: str, values: list[Any]) -> Any:
-        if method == "split" and not values:
-            return text.split()
-        if method == "format":
-            return filled(text, r"\{\}", values)
-        if method in ("startswith", "endswith") and values and isinstance(values[0], str) and UNKNOWN not in text:
-            return getattr(text, method)(values[0])
-        return None
-
-    def path_method(self, path: PathValue, method: str, values: list[Any], named: dict[str, Any]) -> Any:
-        text = values[0] if values and isinstance(values[0], str) else UNKNOWN
-        if method == "open":
-            self.open([path, *values], named)
-        elif method in PATH_METHODS:
-            code_does(self.sh, PATH_METHODS[method], [path, *values])
-            return self.sh.content(path).text() if method == "read_text" and self.picking else None
-        elif method in ("exists", "is_file"):
-            return self.sh.exists(path) if self.sh.path(path) else None
-        elif method in ("glob", "rglob"):
-            return self.globbed(path, text if method == "glob" else "**/" + text)
-        elif method == "expanduser":
-            return PathValue(self.made_from("os.path.expanduser", [path]))
-        elif method == "iterdir":
-            return self.globbed(path, "*")
-        results = {"resolve": path, "absolute": path, "joinpath": os.path.join(path, *map(text_of, values)),
-                   "with_name": os.path.join(os.path.dirname(path), text),
-                   "with_suffix": os.path.splitext(path)[0] + text}  # fmt: skip
-        return PathValue(results[method]) if method in results else None
-
-    def open(self, values: list[Any], named: dict[str, Any]) -> None:
-        mode = values[1] if len(values) > 1 else named.get("mode", "r")
-        if isinstance(mode, str) and not ("x" in mode and self.sh.exists(text_of(values[0]))):
-            code_does(self.sh, REPLACE if "w" in mode else EDIT if set(mode) & set("ax+") else READ, values)
-
-    def call_function(self, name: str, values: list[Any], named: dict[str, Any]) -> None:
-        function, outer = self.functions.pop(name), self.names  # taken out while it runs, so it cannot recur
-        parameters = [parameter.arg for parameter in function.args.args]
-        self.sh.budget.spend(len(outer))
-        defaults = dict(zip(reversed(parameters), map(self.value, reversed(function.args.defaults))))
-        self.names = {**outer, **dict.fromkeys(parameters), **defaults, **dict(zip(parameters, values)), **named}
-        self.block(function.body)
-        self.functions[name], self.names = function, outer
-
-
-class NodeReader:
-    """Reads tokens, not grammar: `name = expression` and `function(expression, ...)` are all that it follows."""
-
-    TOKENS = (
-        r"//[^\n]*|/\*(?:[^*]|\*(?!/))*|'(?:[^'\\\n]|\\.)*'?|\"(?:[^\"\\\n]|\\.)*\"?|`(?:[^`\\]|\\[\s\S])*`?"
-        r"|(?<=[(,=])\s?/(?:[^/\\\n]|\\.)*|[\w$]+(?:\.[\w$]+)*|[=!]=+|=>|\S"
-    )
-
-    def __init__(self, sh: Shell, argv: list[str]) -> None:
-        self.sh, self.at, self.argv = sh, 0, argv
-        self.tokens: list[str] = []
-        self.names: dict[str, str] = {}
-
-    def read(self, code: str) -> None:
-        self.tokens = [token for token in re.findall(self.TOKENS, code) if not token.startswith(("//", "/*"))]
-        while self.at < len(self.tokens):
-            self.expression()
-
-    def accept(self, token: str) -> bool:
-        found = self.tokens[self.at : self.at + 1] == [token]
-        self.at += found
-        return found
-
-    def expression(self) -> str:
-        text = self.term()
-        while self.accept("+"):
-            text = (text + self.term())[:5000]
-        return UNKNOWN if self.tokens[self.at : self.at + 1] in (["."], ["?"], ["["], ["|"]) else text
-
-    def term(self) -> str:
-        self.sh.budget.spend(3)
-        token = "".join(self.tokens[self.at : self.at + 1]) or ";"
-        self.at += 1
-        if token[0] in "'\"`":
-            text = unescape(token[1:-1][:5000])
-            return re.sub(r"\$\{([^}]*)\}?", lambda found: self.named(found[1]), text) if token[0] == "`" else text
-        if token == "process.argv" and self.accept("["):
-            index, self.at = "".join(self.tokens[self.at : self.at + 1]), self.at + 2
-            return {str(at): word for at, word in enumerate(self.argv[:9])}.get(index, UNKNOWN)
-        if self.accept("=") or self.accept("of") or self.accept("=>"):
-            self.names[token] = self.expression() if self.tokens[self.at - 1] == "=" else UNKNOWN
-        elif self.accept("("):
-            return self.call(token)
-        return self.named(token)
-
-    def named(self, name: str) -> str:
-        if name.startswith("process.env."):
-            return self.sh.value(name[12:])
-        value = self.names.get(name, UNKNOWN)
-        self.sh.budget.spend(len(value) // 16)
-        return value if len(value) < 1000 else UNKNOWN
-
-    def call(self, name: str) -> str:
-        values = [] if self.accept(")") else [self.expression()]
-        while values and self.accept(","):
-            values.append(self.expression())
-        closed = not values or self.accept(")")
-        owner, _, last = name.rpartition(".")
-        how = CODE_CALLS.get(last.removesuffix("Sync"))
-        if how and (last.endswith(("Sync", "File", "Stream")) or owner.startswith(("fs", "promises")) or how == READ):
-            code_does(self.sh, how, values)
-        elif name == "process.chdir":
-            self.sh.cwd = self.sh.path("".join(values))
-        elif closed and name in ("path.join", "path.resolve", "join", "resolve", "process.cwd"):
-            return os.path.join(*values or ["."])
-        return UNKNOWN
-
-
-def interpreter(reader: type[PythonReader | NodeReader], inline: str, valued: str) -> Program:
-    def interpret(sh: Shell, run: Run) -> Output | None:
-        ends = [at + 2 for at, word in enumerate(run.words) if word in ("-m", "-c")]
-        split = min([*ends, len(run.words)])
-        args = Args(run.words[:split], f"{inline} {valued}", in_order=True)
-        argv = args.operands + run.words[split:]
-        if args.has("-m"):
-            return run_program(sh, [args.value("-m"), *argv], run.stdin)
-        if program_for(sh, Run(argv or ["-"], run.stdin)) is own_command:
-            return run_program(sh, argv, run.stdin)
-        code = args.value(inline) if args.has(inline) else script_text(sh, args.operand(0, "-"), run)
-        if len(code) > MAX_SCRIPT:
-            raise Unchecked("an inline script that is too long")
-        inner = sh.fork()
-        inner.inputs = set()
-        reader(inner, [run.name, *argv] if args.has(inline) or reader is NodeReader else argv).read(code)
-        sh.plan.opaque = True
-        output = Output()
-        output.inputs = inner.inputs | run.stdin.inputs
-        return output
-
-    return interpret
-
-
-def own_command(sh: Shell, run: Run) -> None:
-    """Remembered so that the command can tell which subagent ran it: its environment names only the session."""
-    sh.plan.asks = checksum(json.dumps(run.words).encode())
-
-
-# ======================================================================================================================
-# List programs: those whose output names files for another program to change
-# ======================================================================================================================
-
-
-class Find:
-    """Evaluates a find expression against the disk. A test that it does not know makes the result unknown."""
-
-    FLAGS = ("-print", "-print0", "-depth", "-xdev", "-true", "-prune", "-delete", "-follow")
-    TESTS = ("-name", "-iname", "-path", "-ipath", "-wholename", "-type", "-maxdepth", "-mindepth")
-
-    def __init__(self, sh: Shell, words: list[str]) -> None:
-        words = words[1:] if words[:1] in (["-L"], ["-H"], ["-P"]) else words
-        count = next((at for at, word in enumerate(words) if word.startswith(("-", "(", "!"))), len(words))
-        self.sh, self.roots = sh, words[:count] or ["."]
-        self.terms: list[list[str]] = []
-        rest = iter(words[count:])
-        for word in rest:
-            term = [word, next(rest, "")] if word in self.TESTS else [word]
-            if word in ("-exec", "-execdir"):
-                for argument in rest:
-                    if argument in (";", "+"):
-                        break
-                    term.append(argument)
-            self.terms.append(term)
-        operators = ("(", ")", "!", "-not", "-a", "-and", "-o", "-or", "-exec", "-execdir")
-        self.known = len(self.terms) < 200 and all(
-            term[0] in (*self.FLAGS, *self.TESTS, *operators) for term in self.terms
+def package_manager(manifest: str, locks: str = "", bare: str = "") -> Program:
+    """Edits the nearest manifest and the lock file beside or above it. The verbs in `bare` only install what the lock
+    file says, unless they are given a package."""
+
+    def manage(sh: Shell, run: Run) -> None:
+        args = Args(run.words, "--prefix -C --cwd --dir --directory --project --registry --tag")
+        start = os.path.normpath(sh.path(args.value("--prefix -C --cwd --dir --directory --project", "."))).replace(
+            os.sep, "/"
         )
-        self.acted: list[tuple[list[str], str]] = []  # each action, with the path that it is taken on
-        self.at, self.path, self.kind, self.pruned = 0, "", "", False
+        sh.runs_script()
+        elsewhere = "-g --global --no-save --dry-run --filter -F -w --workspace -p --package --script --check"
+        if args.has(elsewhere) or (run.verb in bare.split() and not args.operands) or not is_file_key(start):
+            return
+        for names in (manifest, "" if args.has("--frozen --no-package-lock") else locks):
+            paths = (f"{folder}/{name}" for folder in (start, *folders_above(start)) for name in names.split())
+            sh.does(EDIT, next(filter(os.path.isfile, paths), ""))
 
-    def limit(self, test: str, default: int) -> int:
-        return next((int(t[1][:4]) for t in self.terms if t[0] == test and t[1].isdecimal()), default)
+    return manage
 
-    def walk(self) -> None:
-        prints = not any(term[0].startswith(("-print", "-exec", "-delete")) for term in self.terms)
-        least, most = self.limit("-mindepth", 0), self.limit("-maxdepth", 999)
-        waiting = [(root, "d" if self.sh.is_folder(root) else "f", 0) for root in self.roots if self.sh.exists(root)]
-        while waiting:
-            self.path, self.kind, depth = waiting.pop()
-            self.at, self.pruned = 0, False
-            self.sh.budget.spend(len(self.terms))
-            if depth >= least and self.either(True) and prints:
-                self.acted.append((["-print"], self.path))
-            if self.kind == "d" and depth < most and not self.pruned and os.path.basename(self.path) not in CACHES:
-                for entry in entries_of(self.sh.path(self.path), self.sh.budget):
-                    kind = "l" if entry.is_symlink() else "d" if entry.is_dir() else "f"
-                    waiting.append((f"{self.path.rstrip('/')}/{entry.name}", kind, depth + 1))
 
-    def either(self, live: bool) -> bool:
-        """Reads terms up to a closing parenthesis. Without `live` they are passed over, as after a failed test."""
-        settled, holds, negated = False, True, False
-        while self.at < len(self.terms):
-            term = self.terms[self.at]
-            self.at += 1
-            active = live and holds and not settled
-            if term[0] == ")":
-                break
-            if term[0] in ("-o", "-or"):
-                settled, holds = settled or holds, True
-            elif term[0] in ("!", "-not"):
-                negated = not negated
-            else:
-                result = self.either(active) if term[0] == "(" else active and self.test(term)
-                holds, negated = holds and result != negated, False
-        return settled or holds
+# ======================================================================================================================
+# List programs: those whose output names files to change or processes to kill
+# ======================================================================================================================
 
-    def test(self, term: list[str]) -> bool:
-        test = term[0]
-        if test.endswith(("name", "path")):
-            subject = os.path.basename(self.path) if test in ("-name", "-iname") else self.path
-            return matches(subject.lower(), term[1].lower()) if test.startswith("-i") else matches(subject, term[1])
-        if test.startswith(("-print", "-exec", "-delete")):
-            self.acted.append((term, self.path))
-        self.pruned = self.pruned or test == "-prune"
-        return test != "-type" or self.kind in term[1]
+PROCESSES = "\x01"  # starts a word that stands for the pids that a lookup would print: how it picks them, and by what
+
+
+def find(sh: Shell, run: Run) -> Output:
+    """Start folders, tests that must all hold, and one action. With anything else, what it does is observed."""
+    count = next((at for at, word in enumerate(run.words) if word.startswith(("-", "(", "!"))), len(run.words))
+    end = next((at for at, word in enumerate(run.words) if word.startswith(("-exec", "-delete", "-print"))), None)
+    tests, action = " ".join(f"{word}\n" for word in run.words[count:end]), run.words[end:] if end is not None else []
+    pattern = r"((?:-not|!)\n )?-(name|path|type|maxdepth)\n (.*)\n ?"
+    command = list(itertools.takewhile(lambda word: word not in (";", "+"), action[1:]))
+    writes = "-delete" in action or any(word.startswith("-exec") for word in action)
+    if writes and not {*HARMLESS, "grep", "cat", "head", "echo"}.issuperset(command[:1] or ["rm"]):
+        sh.runs_script()
+    elif writes:
+        return Output()
+    if re.sub(pattern, "", tests) or action[len(command) + 2 :] or action[:1] == ["-execdir"]:
+        return Output()
+
+    def holds(root: str, name: str) -> bool:
+        facts = {"name": os.path.basename(name), "path": f"{root}/{name}", "type": "f"}
+        return all(
+            bool(negated) != (matches(facts[test], value) if test in facts else str(name.count("/")) < value)
+            for negated, test, value in re.findall(pattern, tests)
+        )
+
+    def found() -> Iterator[str]:
+        for root in (word.rstrip("/") for word in run.words[:count] or ["."]):
+            yield from (f"{root}/{name}" for name in files_beneath(sh.path(root), sh.budget) if holds(root, name))
+
+    for path in found() if writes else ():
+        run_program(sh.fork(), substituted(sh, command if action[0] == "-exec" else ["rm", "{}"], "{}", path), Output())
+    return Output(UNKNOWN if writes else lambda: "".join(path + "\n" for path in found()))
 
 
 def substituted(sh: Shell, words: Sequence[str], mark: str, item: str) -> list[str]:
@@ -2780,121 +2359,28 @@ def substituted(sh: Shell, words: Sequence[str], mark: str, item: str) -> list[s
     return [word.replace(mark, item) for word in words]
 
 
-def find(sh: Shell, run: Run) -> Output:
-    search = Find(sh, run.words)
-    commands = [Run(term[1:], run.stdin) for term in search.terms if term[0].startswith("-exec") and term[1:]]
-    writers = [command for command in commands if command.name not in (*HARMLESS, "grep", "cat", "head", "echo", "ls")]
-    changes = ["-delete"] in search.terms or any(program_for(sh, command) for command in writers)
-    sh.plan.opaque = sh.plan.opaque or changes or bool(writers)
-    if not search.known or len(commands) > 1:  # the first command may be a test that decides the second
-        return Output()
-
-    def listing() -> str:
-        search.walk()
-        return "".join(path + "\n" for term, path in search.acted if term[0].startswith("-print"))
-
-    output = Output(UNKNOWN if commands and not changes else listing)
-    if changes:
-        output.text()
-    for term, path in search.acted:
-        inner = sh.fork()
-        if term[0] == "-delete":
-            sh.changes(REMOVE, path, follow=False)
-        elif term[0] == "-execdir":
-            inner.cwd, path = sh.path(os.path.dirname(path)), os.path.basename(path)
-        run_program(inner, substituted(sh, term[1:], "{}", path), Output())
-    return output
-
-
-RG_TYPES = {
-    "rust": "rs",
-    "python": "py",
-    "markdown": "md",
-    "ts": "{ts,tsx}",
-    "js": "{js,jsx,mjs}",
-    "yaml": "{yaml,yml}",
-}
-
-
 def grep(sh: Shell, run: Run) -> Output | None:
-    """As a filter of a known list, or with -l. A pattern is never run: only the plain text in it is looked for."""
-    valued = "-e -f -m -A -B -C --regexp --include --exclude --exclude-dir"
-    args = Args(run.words, valued + (" -g -t -T -r --glob --type" if run.name == "rg" else ""))
-    patterns = args.values("-e --regexp") or args.operands[:1]
-    roots = args.operands[0 if args.has("-e --regexp") else 1 :]
-    fold = str.lower if args.has("-i -S --ignore-case --smart-case") else str
-    needles = [fold(needle) for text in patterns for needle in plain_texts(text, args.has("-F"))]
+    """As a filter of `ps`, or with -l and a pattern that is plain text."""
+    args = Args(run.words)
+    pattern, roots = args.operand(0, UNKNOWN), args.operands[1:]
+    if not roots and run.stdin.source == PROCESSES:
+        return run.stdin if args.has("-v") else Output(process_word("line", pattern))
+    if not args.has("-l") or args.names - {"-l", "-r", "-R", "-F"} or re.search(r"[\0\\^$*+?[|(]", pattern):
+        return pass_processes(sh, run)
 
-    def holds(text: str) -> bool:
-        sh.budget.spend(len(needles) * (len(text) // 4096 + 1))
-        return any(needle in fold(text) for needle in needles) != args.has("-v")
+    def found() -> Iterator[str]:
+        for root in roots or ["."]:
+            inside = files_beneath(sh.path(root), sh.budget) if run.name == "rg" or args.has("-r -R") else ()
+            yield from [f"{root.rstrip('/')}/{name}" for name in inside] if sh.is_folder(root) else [root]
 
-    if args.has("-f -T") or UNKNOWN in "".join(needles):
-        return None
-    if args.has("-q") and len(roots) == 1 and not args.has("-v") and not sh.is_unsure():
-        text = sh.content(roots[0]).text()  # a match can be ruled out, though not proved
-        return Output("", None if UNKNOWN in text or holds(text) else False)
-    if args.has("-l --files-with-matches") and not args.has("-v"):
-        names = searched_files(sh, roots or ["."], args, deep=run.name == "rg" or args.has("-r -R --recursive"))
-        return Output(lambda: "".join(name + "\n" for name in names if holds(sh.read(sh.path(name)))))
-    if roots or args.names - {"-v", "-i", "-e", "-E", "-F"}:
-        return None
-    output = Output(
-        lambda: "".join(line for line in run.stdin.text().splitlines(True) if UNKNOWN in line or holds(line))
-    )
-    output.inputs = set(run.stdin.inputs)
-    return output
-
-
-def searched_files(sh: Shell, roots: list[str], args: Args, deep: bool) -> Iterator[str]:
-    given = args.values("--include -g --glob") + ["*." + RG_TYPES.get(kind, kind) for kind in args.values("-t --type")]
-    globs = [glob for text in given for glob in expand_braces(text, sh.budget)]
-    wanted = [glob for glob in globs if not glob.startswith("!")]
-    unwanted = args.values("--exclude --exclude-dir") + [glob[1:] for glob in globs if glob.startswith("!")]
-    for root in roots:
-        inside = files_beneath(sh.path(root), sh.budget) if deep else ()
-        for name in (f"{root.rstrip('/')}/{name}" for name in inside) if sh.is_folder(root) else [root]:
-            sh.budget.spend(len(globs))
-            if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted):
-                yield name
-
-
-def ls(sh: Shell, run: Run) -> Output:
-    def listing() -> str:
-        args = Args(run.words)
-        names = [name for word in args.operands or ["."] for name in glob_paths(sh, word)]
-        if args.names - {"-1", "-d"} or UNKNOWN in "".join(args.operands):
-            return UNKNOWN
-        if any(map(sh.is_folder, names)) and not args.has("-d"):
-            inside = entries_of(sh.path(names[0]), sh.budget)
-            names = [entry.name for entry in inside if entry.name[0] != "."] if len(names) == 1 else [UNKNOWN]
-        return "".join(name + "\n" for name in names)
-
-    return Output(listing)
-
-
-def seq(_sh: Shell, run: Run) -> Output:
-    if not 0 < len(run.words) < 3 or not all(word.isdecimal() and len(word) < 4 for word in run.words):
-        return Output()
-    start, end = map(int, ["1", *run.words][-2:])
-    return Output(lambda: "".join(f"{number}\n" for number in range(start, end + 1)))
-
-
-def plain_texts(pattern: str, fixed: bool) -> list[str]:
-    """For each alternative of a regular expression, the longest text that any match must hold."""
-    if fixed:
-        return [pattern]
-    special = r"\[[^\]]{0,99}\]|\{[\d,]{0,9}\\?\}|\\\w|.\\?[*?]|[\\.^$+()]"
-    return [max(re.split(special, choice), key=len) for choice in pattern.split("|")[:20]]
+    return Output(lambda: "".join(name + "\n" for name in found() if pattern in sh.read(sh.path(name))))
 
 
 def xargs(sh: Shell, run: Run) -> Output | None:
     args = Args(run.words, "-I -i? -n -d -P -L -s -a --max-args --delimiter --max-procs", in_order=True)
-    if not args.operands or not program_for(sh, Run(args.operands, run.stdin)):
-        return run_program(sh, args.operands, Output()) if args.operands else None
-    if args.operands[0] in ("grep", "rg", "cat", "head", "tail", "echo") and "-l" not in args.operands:
+    if args.operand(0, "echo") in ("grep", "rg", "cat", "head", "tail", "echo", *HARMLESS):
         return None
-    text = (sh.content(args.value("-a")) if args.has("-a") else run.stdin).text()
+    text = UNKNOWN if args.has("-a") or not program_for(sh, Run(args.operands, run.stdin)) else run.stdin.text()
     items = text.splitlines() if args.has("-I -i -0 --null -d --delimiter") else text.split()
     if not args.has("-I -i"):
         return run_program(sh, args.operands + items, Output()) if items else None
@@ -2911,31 +2397,222 @@ def sort(sh: Shell, run: Run) -> Output:
     return output
 
 
-def git_listing(sh: Shell, verb: str, words: list[str]) -> Output:
-    """`git rev-parse --show-toplevel`, `git ls-files` and `git diff --name-only`, answered from the index."""
-    args, cwd = Args(words), sh.cwd
+def process_word(how: str, value: str) -> str:
+    """It survives word splitting."""
+    return f"{PROCESSES}{how}:{value.encode(errors='replace').hex()}\n" if UNKNOWN not in value else UNKNOWN
 
-    def listing() -> str:
-        checkout = checkout_of(real_path(cwd)) if cwd else None
-        if checkout and words == ["--show-toplevel"]:
-            return checkout.root
-        flags = args.names - {"-z", "--name-only", "--diff-filter", "-m", "--modified"}
-        specs = args.operands[args.operands[:1] == ["HEAD"] :]
-        if not checkout or flags or verb == "rev-parse" or (verb == "diff" and not args.has("--name-only")):
-            return UNKNOWN
-        index = checkout.index(sh.budget)
-        guessed = args.operands[: args.dashes] if verb == "diff" else []  # a revision, unless it is a file
-        if not index or any(word != "HEAD" and not os.path.lexists(absolute(word, cwd)) for word in guessed):
-            return UNKNOWN
-        names = select_paths(index, specs or ([] if verb == "diff" else ["."]), checkout, cwd)
-        if verb == "diff" or args.has("-m --modified"):
-            states = ((name, status_of(f"{checkout.root}/{name}")) for name in names)
-            names = [name for name, now in states if not now or (now.st_size, int(now.st_mtime)) != index[name]]
-        base = checkout.root if verb == "diff" else real_path(cwd)
-        staged = UNKNOWN if "HEAD" in guessed else ""  # which the index alone does not tell
-        return "".join(os.path.relpath(f"{checkout.root}/{name}", base) + "\n" for name in names) + staged
 
-    return Output(listing)
+def pass_processes(_sh: Shell, run: Run) -> Output | None:
+    """A filter such as `awk` or `cut` is taken to pass on the processes that it is given."""
+    return run.stdin if str(run.stdin.source).startswith(PROCESSES) else None
+
+
+def process_picker(valued: str, kills: bool) -> Program:
+    """`pgrep`, `pkill`, `killall`, `lsof`, `fuser` and their kin."""
+
+    def pick(sh: Shell, run: Run) -> Output:
+        args = Args([word for word in run.words if not re.fullmatch(r"-(?:SIG)?[A-Z]{3,}\d?|-\d+", word)], valued)
+        if run.name in ("lsof", "fuser", "kill-port"):
+            targets = [
+                ("port", port) for port in re.findall(r"(?<![\w./-])(?:-\w+:|\w*:)?(\d{2,5})\b", " ".join(run.words))
+            ]
+        elif run.name in ("killall", "pidof"):
+            targets = [("name", f"^{re.escape(name)}$") for name in args.operands]
+        else:  # with a parent, a group or a terminal named, it picks among the caller's own
+            pattern = f"^{args.operand(0)}$" if args.has("-x --exact") else args.operand(0)
+            targets = [("line" if args.has("-f --full") else "name", pattern)] * (not args.has("-P -g -s -t -F -v"))
+        words = "".join(process_word(how, value) for how, value in targets if value)
+        if kills or (run.name == "fuser" and args.has("-k")):
+            kill(sh, Run(["kill", *(word for word in run.words if word in ("-0", "-l")), *words.split()], run.stdin))
+        return Output(words or UNKNOWN)
+
+    return pick
+
+
+def kill(sh: Shell, run: Run) -> None:
+    words = [word for before, word in zip(["", *run.words], run.words) if before not in ("-s", "-n")]
+    for word in words if {"-0", "-l"}.isdisjoint(run.words) and run.words[:2] != ["-s", "0"] else ():
+        if found := re.fullmatch(PROCESSES + r"(\w+):((?:[0-9a-f]{2})*)", word):
+            sh.plan.kills.append((found[1], bytes.fromhex(found[2]).decode()))
+        elif re.fullmatch(r"\d{1,9}|-\d{3,9}", word):  # a negative number of some size is a group, not a signal
+            sh.plan.kills.append(("pid", word.lstrip("-")))
+
+
+# ======================================================================================================================
+# Inline code: the files that a Python or JavaScript snippet names by a literal or a variable. The rest is observed.
+# ======================================================================================================================
+
+# A function's last name, with what it does to its arguments. In Python it counts only when imported from a module.
+CODE_CALLS = {
+    name: how
+    for how, names in {
+        READ: "readFile",
+        REPLACE: "writeFile createWriteStream truncate",
+        EDIT: "appendFile",
+        REMOVE: "remove unlink rmtree rm",
+        MOVE: "rename renames replace move",
+        "copy": "copy copy2 copyfile copytree copyFile cp",
+    }.items()
+    for name in names.split()
+}
+PATH_METHODS = {"write_text": REPLACE, "write_bytes": REPLACE, "read_text": READ, "read_bytes": READ, "unlink": REMOVE,
+                "rename": MOVE}  # fmt: skip
+
+
+def code_does(sh: Shell, how: str, values: Sequence[object]) -> None:
+    name, other = map(known_text, [*values, None, None][:2])
+    if how == READ:
+        sh.inputs.add(sh.path(name))
+    elif how == REMOVE:
+        sh.changes(REMOVE, name, follow=False, covers=everything)
+    elif how in (MOVE, "copy"):
+        transfer(sh, how, name, other if sh.is_folder(name) else into_folder(sh, name, other))
+    else:
+        sh.saves(name, Output(), append=how == EDIT or sh.path(name) in sh.inputs)
+
+
+class PythonReader:
+    """A value is a text, a list of values, or None for anything else. A path is its text."""
+
+    def __init__(self, sh: Shell, argv: list[str]) -> None:
+        self.sh = sh
+        self.names: dict[str, Any] = {"sys.argv": argv}
+
+    def read(self, code: str) -> None:
+        import ast
+        import warnings
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse(code.replace(UNKNOWN, "\ufffd"))
+        except (SyntaxError, ValueError, MemoryError):  # the interpreter would refuse it too
+            return
+        self.value(tree)
+
+    def value(self, node: Any) -> Any:
+        import ast
+
+        self.sh.budget.spend(3)
+        if isinstance(node, ast.Constant):
+            return node.value.replace("\ufffd", UNKNOWN) if isinstance(node.value, str) else node.value
+        if isinstance(node, (ast.Name, ast.Attribute)):
+            return self.names.get(dotted_name(node))
+        if isinstance(node, ast.Call):
+            return self.call(node)
+        if isinstance(node, (ast.Assign, ast.AugAssign, ast.For, ast.If, ast.FunctionDef, ast.ClassDef, ast.Lambda)):
+            return self.bind(node)
+        values = [self.value(child) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr_context)]
+        if isinstance(node, ast.Subscript) and dotted_name(node.value) == "os.environ":
+            return self.sh.value(str(values[1]))
+        if isinstance(node, ast.Subscript) and isinstance(values[0], list) and isinstance(values[1], int):
+            return (values[0][values[1] :] or [None])[0]
+        if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Div)):
+            return (os.path.join if isinstance(node.op, ast.Div) else str.__add__)(*map(known_text, values[::2]))
+        if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.FormattedValue) and not node.format_spec):
+            return "".join(map(known_text, values))
+        return values if isinstance(node, (ast.List, ast.Tuple)) else None
+
+    def bind(self, node: Any) -> Any:
+        """An assignment, a loop, or else code that may not run, after which what it assigns is unknown."""
+        import ast
+
+        if isinstance(node, ast.Assign):
+            targets, values, body = node.targets, [self.value(node.value)], []
+        elif isinstance(node, ast.For):
+            items = self.value(node.iter)
+            targets, values, body = [node.target], items if isinstance(items, list) else [None], node.body
+        else:
+            targets, values, body = [node], [None], []
+        for value in values:
+            for target in targets:
+                stored = (name for name in ast.walk(target) if isinstance(getattr(name, "ctx", None), ast.Store))
+                self.names.update({dotted_name(name): value if name is target else None for name in stored})
+            for statement in body:
+                self.value(statement)
+
+    def call(self, node: Any) -> Any:
+        name = dotted_name(node.func)
+        module, _, last = name.rpartition(".")
+        owner = self.value(node.func.value) if module else None
+        values = [self.value(argument) for argument in node.args]
+        named = {keyword.arg: self.value(keyword.value) for keyword in node.keywords}
+        if isinstance(owner, str) and last in (*PATH_METHODS, "open"):
+            name, values = last, [owner, *values]
+        if name == "open" and (mode := known_text([*values[1:], named.get("mode", "r")][0])) != UNKNOWN:
+            code_does(self.sh, REPLACE if "w" in mode else EDIT if set(mode) & set("a+") else READ, values)
+        elif name in PATH_METHODS:
+            code_does(self.sh, PATH_METHODS[name], values)
+        elif module in ("os", "shutil") and last in CODE_CALLS:
+            code_does(self.sh, CODE_CALLS[last], values)
+        elif name == "fileinput.input" and named.get("inplace"):
+            code_does(self.sh, EDIT, values)
+        elif name == "os.chdir":
+            self.sh.cwd = self.sh.path(known_text((values or [None])[0]))
+        elif name in ("Path", "pathlib.Path", "os.path.join", "str"):
+            return os.path.join(*map(known_text, values or ["."]))
+        return None
+
+
+def dotted_name(node: Any) -> str:
+    return f"{dotted_name(node.value)}.{node.attr}" if hasattr(node, "attr") else getattr(node, "id", "?")
+
+
+def known_text(value: object) -> str:
+    return value if isinstance(value, str) and len(value) <= 4096 else UNKNOWN
+
+
+def read_python(sh: Shell, argv: list[str], code: str) -> None:
+    PythonReader(sh, argv).read(code)
+
+
+def read_javascript(sh: Shell, _argv: list[str], code: str) -> None:
+    """Reads tokens, not grammar: `name = 'literal'` and `writeFileSync(name, ...)` outside any block."""
+    quoted_text = r"""'(?:[^'\\\n]|\\.)*'?|"(?:[^"\\\n]|\\.)*"?|`(?:[^`\\]|\\[\s\S])*`?"""
+    found = re.findall(r"//[^\n]*|/\*(?:[^*]|\*(?!/))*|" + quoted_text + r"|[\w$]+|[=!]=+|=>|\S", code)
+    tokens = [*(token for token in found if not token.startswith(("//", "/*"))), *";;;;;"]
+    names: dict[str, str] = {}
+
+    def value(at: int) -> str:
+        token = tokens[at]
+        if not re.match(r"[,);\w]", tokens[at + 1]) or "${" in token:
+            return UNKNOWN
+        return unescape(token[1:-1]) if token[0] in "'\"`" else names.get(token, UNKNOWN)
+
+    depth = 0
+    for at, token in enumerate(tokens[:-5]):
+        depth += (token == "{") - (token == "}")
+        how = CODE_CALLS.get(token.removesuffix("Sync")) if token.endswith(("Sync", "File", "Stream")) else None
+        if tokens[at + 1] == "=":
+            names[token] = UNKNOWN if depth else value(at + 2)
+        elif token == "chdir":
+            sh.cwd = ""
+        elif how and tokens[at + 1] == "(" and not depth:
+            code_does(sh, how, [value(at + 2), value(at + 4)])
+
+
+def interpreter(read: Callable[[Shell, list[str], str], None], inline: str, valued: str) -> Program:
+    def interpret(sh: Shell, run: Run) -> Output | None:
+        split = min([*(at + 2 for at, word in enumerate(run.words) if word in ("-m", "-c")), len(run.words)])
+        args = Args(run.words[:split], f"{inline} {valued}", in_order=True)
+        argv = args.values("-m") + args.operands + run.words[split:]
+        if args.has("-m") or program_for(sh, Run(argv or ["-"], run.stdin)) is own_command:
+            return run_program(sh, argv, run.stdin)
+        code = args.value(inline) if args.has(inline) else script_text(sh, args.operand(0, "-"), run)
+        inner = sh.fork()
+        inner.inputs = set()
+        read(inner, [run.name] * args.has(inline) + argv, code if len(code) <= MAX_SCRIPT else "")
+        sh.runs_script()
+        output = Output()
+        output.inputs = inner.inputs | run.stdin.inputs
+        return output
+
+    return interpret
+
+
+def own_command(sh: Shell, run: Run) -> None:
+    """The hook does for the command what a sandbox keeps it from doing, and can tell it which subagent ran it."""
+    sh.plan.guard_command = [sh.cwd, *run.words]
 
 
 # ======================================================================================================================
@@ -2943,6 +2620,7 @@ def git_listing(sh: Shell, verb: str, words: list[str]) -> Output:
 # ======================================================================================================================
 
 EVERY_SERVICE = "service:all"  # as pm2 and supervisorctl spell it
+COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
 SERVICE_VERBS = {
     verb: how
     for how, verbs in {
@@ -2960,11 +2638,12 @@ def add_service(sh: Shell, verb: str, names: Iterable[str], manager: str = "") -
     for name in names:
         if name and UNKNOWN not in name and len(name) < 200 and len(sh.plan.effects) < MAX_FILES:
             key = "service:" + name.removesuffix(".service")
-            effect = Effect(SERVICE_VERBS[verb], key, key)
+            effect = Effect(SERVICE_VERBS[verb], key, key, claims=True)
             effect.position, effect.manager = sh.plan.programs, manager
-            add_effect(sh.plan, effect)
+            sh.plan.add(effect)
             if effect.how != STOP:  # judged apart, since the same command may stop it again
-                add_object(sh.plan, STOPPED, key, key, [EVERY_SERVICE] if manager else []).manager = manager
+                start = sh.plan.add(Effect(TOUCH, key, key, STOPPED))
+                start.others, start.manager = [EVERY_SERVICE] * bool(manager), manager
 
 
 def signals_only(args: Args) -> bool:
@@ -3001,7 +2680,8 @@ def docker(sh: Shell, run: Run) -> None:
     verb = "stop" if args.operand(0) == "rm" and args.has("-f --force") else args.operand(0)
     if verb != "load" and not signals_only(args):
         add_service(sh, verb, args.values("--name")[:1] if verb == "run" else args.operands[1:])
-    sh.plan.opaque = sh.plan.opaque or verb in ("run", "exec", "cp")
+    if verb in ("run", "exec", "cp"):
+        sh.runs_script()
 
 
 def compose(sh: Shell, run: Run) -> None:
@@ -3009,169 +2689,28 @@ def compose(sh: Shell, run: Run) -> None:
     valued = "-f -p --file --project-name --profile --env-file --project-directory"
     outer = Args(run.words, valued, in_order=True)
     args = Args(outer.operands, "-t --timeout --scale --rmi --pull --wait-timeout --exit-code-from --signal")
-    folder = outer.value("--project-directory") or os.path.dirname(outer.value("-f --file")) or "."
-    named = outer.value("-p --project-name") or "".join(sh.lookup("COMPOSE_PROJECT_NAME") or [])
-    project = named or os.path.basename(os.path.normpath(sh.path(folder) or UNKNOWN)).lower()
+    paths = [sh.path(name) for name in (outer.value("--project-directory", "."), *outer.values("-f --file"))]
+    folder, *files = (path and real_path(path) for path in paths)
+    named = outer.value("-p --project-name") or sh.variables.get("COMPOSE_PROJECT_NAME")
+    project = named or compose_project(folder, files)
     verb = "" if args.operand(0) == "run" or "--dry-run" in run.words else args.operand(0)
     verb = "stop" if verb == "rm" and args.has("-s --stop") else verb
     add_service(sh, verb, [f"{project}/{name}" for name in args.operands[1:]] or [project])
-    sh.plan.opaque = sh.plan.opaque or args.operand(0) in ("run", "exec")
+    if args.operand(0) in ("run", "exec"):
+        sh.runs_script()
+
+
+def compose_project(folder: str, files: Sequence[str]) -> str:
+    """The `name:` in its files, or else the name of their folder. Compose looks for them in the folders above, too."""
+    usual = (f"{above}/{name}" for above in (folder, *folders_above(folder)) for name in COMPOSE_FILES)
+    files = files or first(filter(os.path.isfile, usual), 1)
+    names = re.findall(r"""(?m)^\ufeff?name: *["']?([\w-]+|\$)""", "\n".join(map(read_text, files)))
+    named = names[-1].replace("$", UNKNOWN) if names else ""
+    return named or os.path.basename(os.path.dirname(files[0]) if files else folder or UNKNOWN).lower()
 
 
 # ======================================================================================================================
-# Program table: every program that the guard knows
-# ======================================================================================================================
-
-
-def git(sh: Shell, run: Run) -> Output | None:
-    """Only lists the command. The Git section asks git about it once the whole call has been read."""
-    args = Args(run.words, "-C -c --git-dir --work-tree --namespace", in_order=True)
-    inner, verb, words = sh.fork(), args.operand(0), args.operands[1:]
-    for folder in args.values("-C"):
-        inner.cwd = inner.path(folder)
-    if args.has("--git-dir --work-tree") or not {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}.isdisjoint(sh.variables):
-        inner.cwd = ""
-    if verb in ("diff", "log", "show", "archive"):
-        for name in Args(words, "--output -o").values("--output -o"):
-            inner.does(REPLACE, name)
-    if verb in ("rev-parse", "ls-files", "diff"):
-        return git_listing(inner, verb, words)
-    patches = ""
-    if verb in ("apply", "am"):
-        patches = joined([inner.content(word) for word in words if not word.startswith("-")] or [run.stdin]).text()
-    if verb not in ("", "status", "log", "show", "grep", "blame", "fetch", "push", "remote", "tag", "config", "reflog"):
-        sh.plan.git.append((inner.cwd, args.operands, patches))
-    return None
-
-
-def hook_runner(sh: Shell, run: Run) -> None:
-    sh.plan.git.append((sh.cwd, [run.name.replace("_", "-").partition("@")[0], *run.words], ""))
-    sh.plan.opaque = True
-
-
-def program_table() -> dict[str, Program]:
-    runner_values = (
-        "-n -p -w --package --with --python --from --project --directory --group --extra --filter --env-file"
-    )
-    rows: dict[str, Program] = {
-        # The shell's own
-        "cd pushd popd": change_folder,
-        "exit return break continue": stop_flow,
-        "read unset shift set shopt mapfile readarray": set_variables,
-        "test [ [[": evaluate_test,
-        "true :": lambda sh, run: Output("", True),
-        "false": lambda sh, run: Output("", False),
-        "echo": echo,
-        "printf": printf,
-        "pwd basename dirname realpath readlink": name_part,
-        "mktemp": temporary_name,
-        "eval": evaluate_words,
-        "trap": lambda sh, run: run_script(sh.fork(), run.words[0], Output()) if "EXIT" in run.words[1:] else None,
-        "bash sh zsh dash ksh source .": run_shell,
-        # Wrappers
-        "env": wrapper("-u -C --unset --chdir", folder="-C --chdir"),
-        "sudo doas": wrapper("-u -g -h -p -C -D --user --chdir", folder="-D --chdir", unless="-l -v"),
-        "timeout gtimeout": wrapper("-s -k --signal --kill-after", skip=1),
-        "flock": wrapper("-w -E --timeout", skip=1),
-        "command": wrapper(unless="-v -V"),
-        "builtin exec nohup time setsid caffeinate busybox": wrapper("-a -f -o"),
-        "nice ionice stdbuf": wrapper("-n -c -i -o -e"),
-        "npx bunx uvx pnpx": wrapper(runner_values),
-        "uv poetry pipenv pdm hatch pipx rye conda": wrapper(runner_values, verbs="run tool", folder="--directory"),
-        "npm pnpm yarn bun bundle": wrapper(runner_values + " -C", verbs="exec dlx x", folder="-C"),
-        "xargs": xargs,
-        # Reading and listing
-        "cat less more bat": viewer(),
-        "head tail": viewer("-n -c --lines --bytes"),
-        "nl": viewer("-b -n -s -w -v -i"),
-        "find": find,
-        "ls": ls,
-        "seq": seq,
-        "grep egrep rg": grep,
-        # Writing
-        "tee sponge": tee,
-        "touch": touch_files,
-        "mkdir": make_folders,
-        "rm unlink rimraf trash": remove_files,
-        "cp mv install ln": copy_files,
-        "rsync": rsync,
-        "dd": dd,
-        "sort": sort,
-        "truncate": file_tool(REPLACE, "-s -r --size --reference"),
-        "shred": file_tool(REMOVE, "-n -s"),
-        "uniq": file_tool(REPLACE, "-f -s -w", skip=1),
-        "json.tool": file_tool(REPLACE, "--indent", skip=1),
-        "curl iconv pandoc shuf": file_tool(REPLACE, "-H -X -d", output="-o --output"),
-        "wget": file_tool(REPLACE, output="-O --output-document"),
-        "dos2unix unix2dos": file_tool(EDIT, unless="-n -i --info"),
-        "yq": file_tool(EDIT, needs="-i --inplace --in-place", skip=1),
-        "sd": file_tool(EDIT, "-f -n", unless="-p --preview", skip=2),
-        "sed gsed": sed,
-        "perl ruby": perl,
-        "awk gawk mawk": awk,
-        "ed ex vi vim nvim": line_editor,
-        "gzip gunzip bzip2 bunzip2 xz unxz": compress,
-        "tar": tar,
-        "unzip": unzip,
-        "zip": lambda sh, run: sh.does(EDIT, Args(run.words, "-x -i").operand(0).removeprefix("-")),
-        "patch": patch,
-        "apply_patch": lambda sh, run: read_agent_patch(sh, "".join(run.words) or run.stdin.text()),
-        "python py pypy": interpreter(PythonReader, "-c", "-m -W -X"),
-        "node nodejs tsx": interpreter(NodeReader, "-e -p --eval --print", "-r --require --import --input-type"),
-        # Formatters and fixers
-        "ruff": subcommands(
-            format=formatter(PYTHON_FILES, default="."),
-            check=formatter(PYTHON_FILES, needs="--fix --fix-only --add-noqa", default="."),
-        ),
-        "black": formatter(PYTHON_FILES, unless="-c --code", valued="-l -t"),
-        "isort": formatter(PYTHON_FILES, unless="-c -d --stdout --df", valued="-l -w -p -s"),
-        "autopep8 yapf autoflake docformatter": formatter(PYTHON_FILES, needs="-i --in-place"),
-        "pyupgrade": formatter(PYTHON_FILES),
-        "prettier": formatter(WEB_FILES, needs="-w --write"),
-        "eslint oxlint standard": formatter(SCRIPT_FILES, needs="--fix", valued="-c -f", default="."),
-        "stylelint": formatter(".css .scss .less", needs="--fix"),
-        "biome": subcommands(**dict.fromkeys(
-            ("format", "check", "lint"), formatter(SCRIPT_FILES + " .json .css", "--write --apply --fix", default=".")
-        )),
-        "gofmt goimports gofumpt": formatter(".go", needs="-w", valued="-r -local"),
-        "go": subcommands(fmt=formatter(".go", unless="-n", default="*.go"), fix=formatter(".go", default="*.go")),
-        "deno": subcommands(fmt=formatter(WEB_FILES, default=".")),
-        "golangci-lint": subcommands(run=formatter(".go", needs="--fix", valued="-c", default=".")),
-        "rustfmt": formatter(".rs"),
-        "cargo": subcommands(
-            fmt=formatter(".rs", unless="-p --package", default="."),
-            fix=formatter(".rs", unless="-p --package", default="."),
-            clippy=formatter(".rs", needs="--fix", unless="-p --package", default="."),
-        ),
-        "clang-format": formatter(".c .h .cc .cpp .hpp", needs="-i"),
-        "shfmt": formatter(".sh .bash", needs="-w --write", valued="-i"),
-        # Git and services
-        "git": git,
-        "pre-commit pre_commit lint-staged": hook_runner,
-        "systemctl": service_manager("-s -t -p -o -n --signal --type", unless="-H --host -M --machine --dry-run"),
-        "pm2": service_manager("-i --name --only --env --interpreter --cwd"),
-        "supervisorctl": service_manager("-c -s -u -p"),
-        "launchctl": service_manager(),
-        "brew": subcommands(services=service_manager()),
-        "service rc-service": lambda sh, run: add_service(sh, Args(run.words).operand(1), run.words[:1]),
-        "docker podman": docker,
-        "docker-compose podman-compose": compose,
-        "collision-guard collision_guard collision_guard.py": own_command,
-    }  # fmt: skip
-    return {name: program for names, program in rows.items() for name in names.split()}
-
-
-PROGRAMS: dict[str, Program] = {}  # filled by the first shell command: most hook calls have none
-
-
-def new_shell(plan: Plan, cwd: str) -> Shell:
-    if not PROGRAMS:
-        PROGRAMS.update(program_table())
-    return Shell(plan, cwd, PROGRAMS)
-
-
-# ======================================================================================================================
-# PowerShell: its words and cmdlets. Any other program goes to the table above.
+# PowerShell: its words and cmdlets. Any other program is one of the shell's.
 # ======================================================================================================================
 
 POWERSHELL_TOKEN = (
@@ -3199,14 +2738,13 @@ CMDLETS = {
     "stop-service spsv": (STOP, "name"),
     "start-service sasv": (START, "name"),
     "restart-service": (RESTART, "name"),
+    "stop-process spps kill": ("kill", "id"),
 }
 SWITCHES = ("recurse", "force", "whatif", "append", "noclobber", "nonewline", "raw", "passthru", "confirm", "verbose",
             "notypeinformation", "wait", "nowait")  # fmt: skip
 PARAMETERS = ("path", "literalpath", "filepath", "destination", "newname", "name", "value", "itemtype", "encoding",
-              "filter", "include", "exclude", "variable", "outfile", "childpath", "type")  # fmt: skip
+              "filter", "include", "exclude", "variable", "outfile", "childpath", "type", "id")  # fmt: skip
 METHOD = "::"  # marks a .NET file method, whose first argument alone is a path
-
-
 FILE_METHODS = {"writeall": "set-content", "appendall": "add-content", "readall": "get-content", "delete": "del"}
 
 
@@ -3247,9 +2785,9 @@ def is_passed_over(opening: list[str]) -> bool:
 def powershell_word(sh: Shell, token: str) -> str:
     def value(found: re.Match[str]) -> str:
         name = (found[2] or "").strip("{}").lower().removeprefix("env:")
-        known = sh.lookup(name) or sh.lookup(name.upper()) or [UNKNOWN]
-        sh.budget.spend(len(known[0]) // 16)
-        return found[1] or (UNKNOWN if found[3] else known[0])
+        known = sh.value(name if name in sh.variables else name.upper())
+        sh.budget.spend(len(known) // 16)
+        return found[1] or (UNKNOWN if found[3] else known)
 
     def piece(found: re.Match[str]) -> str:
         text = found.group()
@@ -3269,7 +2807,7 @@ def powershell_statement(sh: Shell, tokens: list[str], piped: Output) -> Output:
     operator = 2 if tokens[1:3] == ["+", "="] else 1
     if tokens[operator : operator + 1] in (["="], ["in"]) and tokens[0].startswith("$"):
         value = powershell_pipe(sh, tokens[operator + 1 :], piped).text()
-        sh.variables[tokens[0][1:].lower().removeprefix("env:")] = [value if tokens[1] == "=" else UNKNOWN]
+        sh.variables[tokens[0][1:].lower().removeprefix("env:")] = value if tokens[1] == "=" else UNKNOWN
         return Output()
     return powershell_pipe(sh, tokens, piped)
 
@@ -3350,6 +2888,8 @@ def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]]) -> Output:
         add_service(sh, how, [name.lower() for name in given.get("name", [])])
     elif how in ("cd", "pushd", "popd"):
         change_folder(sh, Run([how, *names], Output()))
+    elif how == "kill":
+        kill(sh, Run([how, *given.get("id", [])], Output()))
     elif how == "download":
         sh.does(REPLACE, "".join(given.get("outfile", [])))
     else:
@@ -3376,179 +2916,430 @@ def change_item(sh: Shell, how: str, name: str, given: dict[str, list[str]]) -> 
             transfer(sh, "copy" if how == "copy" else MOVE, name, goal)
 
 
+def windows_shell(sh: Shell, run: Run) -> Output | None:
+    """`powershell -Command TEXT` and `cmd /c TEXT`. Without their switches, cmd's file commands are aliases here."""
+    at = next((at for at, word in enumerate(run.words) if word.lower() in ("-c", "-command", "/c", "//c")), None)
+    text = " ".join(run.words[at + 1 :]) if at is not None else UNKNOWN
+    if run.name == "cmd":
+        text = re.sub(r"(?i) //?[a-z]\b(?!/)", "", re.sub(r"(?i) //?s\b(?!/)", " -Recurse", text))
+    sh.runs_script()
+    return None if UNKNOWN in text else run_powershell(sh.fork(), text)
+
+
 # ======================================================================================================================
-# Git: what a git command puts at stake, found by asking git and playing the call's commands in order
+# Program table: every program that the guard knows
 # ======================================================================================================================
+
+GIT_QUESTIONS = (  # subcommands that change no file and take no commit off a branch
+    "status log show diff grep blame fetch remote tag config reflog rev-parse rev-list ls-files ls-tree ls-remote "
+    "cat-file describe shortlog merge-base show-ref for-each-ref check-ignore diff-tree archive"
+).split()
+
+
+def git(sh: Shell, run: Run) -> Output | None:
+    """Only lists the command. The section on git commands asks git about it once the whole call has been read."""
+    args = Args(run.words, "-C -c --git-dir --work-tree --namespace", in_order=True)
+    inner, verb, words = sh.fork(), args.operand(0), args.operands[1:]
+    for folder in args.values("-C"):
+        inner.cwd = inner.path(folder)
+    if args.has("--git-dir --work-tree") or not {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}.isdisjoint(sh.variables):
+        inner.cwd = ""
+    if verb in ("diff", "log", "show", "archive"):
+        for name in Args(words, "--output -o").values("--output -o"):
+            inner.does(REPLACE, name)
+    if args.operands == ["rev-parse", "--show-toplevel"] and (checkout := checkout_of(real_path(inner.cwd or "/"))):
+        return Output(checkout.root)
+    patches = ""
+    if verb in ("apply", "am"):
+        patches = joined([inner.content(word) for word in words if not word.startswith("-")] or [run.stdin]).text()
+    if verb and verb not in GIT_QUESTIONS:
+        sh.plan.git.append(GitCommand(inner.cwd, args.operands, args.values("-c"), patches))
+    return None
+
+
+def as_git(*words: str) -> Program:
+    """A program that the git rules judge as if it were this subcommand."""
+
+    def listed_as_git(sh: Shell, run: Run) -> None:
+        sh.plan.git.append(GitCommand(sh.cwd, [*words, *run.words]))
+        sh.runs_script()
+
+    return listed_as_git
+
+
+def run_verb(sh: Shell, run: Run) -> Output:
+    """As in `yarn prettier`, where the verb is the program."""
+    return run_program(sh, [run.verb, *run.words], run.stdin)
+
+
+@functools.cache
+def program_table() -> dict[str, Program]:
+    runner = wrapper(
+        "-n -p --package --with --python --from --project --group --extra --env-file", folder="--directory"
+    )
+    node_locks = "package-lock.json pnpm-lock.yaml yarn.lock bun.lock bun.lockb"
+    rows: dict[str, Program] = {
+        # The shell's own
+        "cd pushd popd": change_folder,
+        "exit return break continue": stop_flow,
+        "read unset shift shopt mapfile readarray": set_variables,
+        "test [ [[": evaluate_test,
+        "true :": lambda sh, run: Output("", True),
+        "false": lambda sh, run: Output("", False),
+        "echo": echo,
+        "printf": printf,
+        "pwd basename dirname realpath readlink": name_part,
+        "mktemp": temporary_name,
+        "eval": evaluate_words,
+        "bash sh zsh dash ksh source .": run_shell,
+        "powershell pwsh cmd": windows_shell,
+        # Wrappers
+        "env": wrapper("-u --unset", folder="-C --chdir"),
+        "sudo doas": wrapper("-u -g -h -p -C --user", folder="-D --chdir", unless="-l -v"),
+        "timeout gtimeout": wrapper("-s -k --signal --kill-after", skip=1),
+        "flock": wrapper("-w -E --timeout", skip=1),
+        "command": wrapper(unless="-v -V"),
+        "builtin exec nohup time setsid caffeinate busybox": wrapper("-a -f -o"),
+        "nice ionice stdbuf": wrapper("-n -c -i -o -e"),
+        "npx bunx uvx pnpx": runner,
+        "rtk": lambda sh, run: wrapper(skip=run.words[:1] in (["proxy"], ["err"], ["test"]))(sh, run),
+        "mise": subcommands({"exec x": wrapper(folder="-C --cd")}, folder="-C --cd"),
+        "pipenv pdm hatch pipx rye conda": subcommands({"run": runner}),
+        "xargs": xargs,
+        # Package managers
+        "npm pnpm yarn bun": subcommands({
+            "exec dlx x": runner,
+            "prettier eslint biome lint-staged": run_verb,
+            "add install i version": package_manager("package.json", node_locks, bare="install i version"),
+            "remove rm uninstall un update up upgrade": package_manager("package.json", node_locks),
+        }, "--filter -F -w --workspace", folder="-C --prefix --cwd --dir"),
+        "uv": subcommands({
+            "run": runner, "tool": subcommands({"run": runner}),
+            "add remove": package_manager("pyproject.toml", "uv.lock"), "lock": package_manager("", "uv.lock"),
+        }, folder="--directory --project"),
+        "poetry": subcommands({
+            "run": runner,
+            "add remove": package_manager("pyproject.toml", "poetry.lock"),
+            "update lock": package_manager("", "poetry.lock"),
+        }, folder="-C --directory"),
+        "bundle": subcommands({
+            "exec": runner,
+            "add remove": package_manager("Gemfile", "Gemfile.lock"), "update": package_manager("", "Gemfile.lock"),
+        }),
+        # Reading and listing
+        "cat less more bat": viewer(),
+        "head tail": viewer("-n -c --lines --bytes"),
+        "nl": viewer("-b -n -s -w -v -i"),
+        "find": find,
+        "cut": pass_processes,
+        "grep egrep rg": grep,
+        # Writing
+        "tee sponge": tee,
+        "touch": touch_files,
+        "mkdir": make_folders,
+        "rm unlink rimraf trash": remove_files,
+        "cp mv install ln": copy_files,
+        "rsync": rsync,
+        "dd": dd,
+        "sort": sort,
+        "truncate": file_tool(REPLACE, "-s -r --size --reference"),
+        "shred": shred,
+        "chmod": chmod,
+        "uniq": file_tool(REPLACE, "-f -s -w", skip=1),
+        "json.tool": file_tool(REPLACE, "--indent", skip=1),
+        "curl iconv pandoc shuf": file_tool(REPLACE, "-H -X -d", output="-o --output"),
+        "wget": file_tool(REPLACE, output="-O --output-document"),
+        "dos2unix unix2dos": file_tool(EDIT, unless="-n -i --info"),
+        "yq": file_tool(EDIT, needs="-i --inplace --in-place", skip=1),
+        "sd": file_tool(EDIT, "-f -n", unless="-p --preview", skip=2),
+        "sed gsed": sed,
+        "perl ruby": perl,
+        "awk gawk mawk": awk,
+        "ed ex vi vim nvim": line_editor,
+        "gzip gunzip bzip2 bunzip2 xz unxz": compress,
+        "tar": tar,
+        "zip": lambda sh, run: sh.does(EDIT, Args(run.words, "-x -i").operand(0).removeprefix("-")),
+        "patch": patch,
+        "apply_patch": lambda sh, run: read_agent_patch(sh, "".join(run.words) or run.stdin.text()),
+        "python py pypy": interpreter(read_python, "-c", "-m -W -X"),
+        "node nodejs tsx": interpreter(read_javascript, "-e -p --eval --print", "-r --require --import --input-type"),
+        # Formatters and fixers
+        "ruff": subcommands({
+            "format": formatter(PYTHON_FILES, default="."),
+            "check": formatter(PYTHON_FILES, needs="--fix --fix-only --add-noqa", default="."),
+        }, "--config"),
+        "black": formatter(PYTHON_FILES, unless="-c --code", valued="-l -t"),
+        "isort": formatter(PYTHON_FILES, unless="-c -d --stdout --df", valued="-l -w -p -s"),
+        "autopep8 yapf autoflake docformatter": formatter(PYTHON_FILES, needs="-i --in-place"),
+        "pyupgrade": formatter(PYTHON_FILES),
+        "prettier": formatter(WEB_FILES, needs="-w --write"),
+        "eslint oxlint standard": formatter(SCRIPT_FILES, needs="--fix", valued="-c -f", default="."),
+        "stylelint": formatter(".css .scss .less", needs="--fix"),
+        "biome": subcommands({
+            "format check lint": formatter(SCRIPT_FILES + " .json .css", "--write --apply --fix", default="."),
+        }),
+        "gofmt goimports gofumpt": formatter(".go", needs="-w", valued="-r -local"),
+        "go": subcommands({
+            "fmt fix": formatter(".go", unless="-n", default="*.go"),
+            "get": package_manager("go.mod", "go.sum"),
+            "mod": subcommands({"tidy edit": package_manager("go.mod", "go.sum")}),
+        }, folder="-C"),
+        "deno": subcommands({"fmt": formatter(WEB_FILES, default=".")}),
+        "golangci-lint": subcommands({"run": formatter(".go", needs="--fix", valued="-c", default=".")}),
+        "rustfmt": formatter(".rs"),
+        "cargo": subcommands({
+            "fmt fix": formatter(".rs", unless="-p --package", default="."),
+            "clippy": formatter(".rs", needs="--fix", unless="-p --package", default="."),
+            "add remove rm": package_manager("Cargo.toml", "Cargo.lock"),
+            "update": package_manager("", "Cargo.lock"),
+        }, "--config"),
+        "clang-format": formatter(".c .h .cc .cpp .hpp", needs="-i"),
+        "shfmt": formatter(".sh .bash", needs="-w --write", valued="-i"),
+        # Git and services
+        "git": git,
+        "gh": subcommands({"pr": subcommands({"checkout": as_git("pr-checkout")})}),
+        "pre-commit pre_commit prek": as_git("pre-commit"),
+        "lint-staged": as_git("lint-staged"),
+        "systemctl": service_manager("-s -t -p -o -n --signal --type", unless="-H --host -M --machine --dry-run"),
+        "pm2": service_manager("-i --name --only --env --interpreter --cwd"),
+        "supervisorctl": service_manager("-c -s -u -p"),
+        "launchctl": service_manager(),
+        "brew": subcommands({"services": service_manager()}),
+        "service rc-service": lambda sh, run: add_service(sh, Args(run.words).operand(1), run.words[:1]),
+        "docker podman": docker,
+        "docker-compose podman-compose": compose,
+        # Processes
+        "kill taskkill": kill,
+        "ps": lambda sh, run: Output(PROCESSES),
+        "pgrep pidof lsof fuser": process_picker("-u -U -G -P -g -s -t -F -d", kills=False),
+        "pkill killall kill-port": process_picker("-u -U -G -P -g -s -t -F --signal", kills=True),
+        "collision-guard collision_guard collision_guard.py": own_command,
+    }  # fmt: skip
+    return {name: program for names, program in rows.items() for name in names.split()}
+
+
+def new_shell(plan: Plan, cwd: str) -> Shell:
+    """Claude Code runs commands in the user's own shell."""
+    sh = Shell(plan, cwd, program_table())
+    sh.is_zsh = (os.environ.get("CLAUDE_CODE_SHELL") or os.environ.get("SHELL", "")).endswith("zsh")
+    return sh
+
+
+# ======================================================================================================================
+# Git commands: what each puts at stake, found by asking git and playing the call's commands in order
+# ======================================================================================================================
+
+MAX_COMMITS = 200  # that one git command is searched through for a peer's
+HOOK_RUNNERS = r"(?m)^[^#\n]*\b(?:pre.commit\b[^\n]*\b(?:run|hook-impl)|hook-impl|prek|lint-staged)\b"
 
 
 class Repo:
     """A checkout as it will be after the commands played so far."""
 
-    def __init__(self, checkout: Checkout, plan: Plan, shared: bool = True) -> None:
-        self.checkout, self.plan, self.cwd = checkout, plan, checkout.root
-        self.shared = shared  # another actor has written here
-        self.guards = ["core.fsmonitor=", "core.hooksPath=" + os.devnull, "protocol.allow=never"]
-        self.cache: dict[str, Any] = {}
-        self.patches = ""  # the input of the present command
+    def __init__(self, git: Git, plan: Plan, known_work: Sequence[str]) -> None:
+        self.git, self.checkout, self.plan, self.known_work = git, git.checkout, plan, known_work
+        self.command = GitCommand(git.checkout.root, [""])  # the one that is being played
+        self.commits: dict[str, str] = {}
+        self.stashes = git.checkout.stashes()
+        self.is_shared = True  # some other actor is alive; if none is, it does not matter what a commit takes in
         self.tip = "HEAD"
         self.new_commits = 0
         self.new_stashes: list[tuple[set[str], set[str]]] = []  # tracked and untracked names, the newest first
 
-    def git(self, *words: str) -> str:
-        """Prints nothing if it fails. It takes no lock, fetches nothing, runs no configured program, and leaves half
-        a second for the rest of the check."""
-        environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith("GIT_CONFIG_")}
-        environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", LC_ALL="C")
-        os.environ["NODEFAULTCURRENTDIRECTORYINEXEPATH"] = "1"  # or Windows would run a git.exe in the project
-        command = ["git", "-C", self.checkout.root, *(word for guard in self.guards for word in ("-c", guard)), *words]
-        try:
-            return output_of(command, environment, self.plan.budget.seconds() - 0.5)
-        except OSError as error:
-            raise Unchecked(f"git {words[0]} gave no answer ({type(error).__name__})") from error
-
-    def names(self, *words: str) -> set[str]:
-        return set(self.git(words[0], "-z", *words[1:]).split("\0")) - {""}
-
-    def once(self, name: str, make: Callable[[], T]) -> T:
-        if name not in self.cache:
-            self.cache[name] = make()
-        value: T = self.cache[name]
-        return value
-
-    def config(self) -> dict[str, str]:
-        entries = self.once("config", lambda: self.names("config", "--get-regexp", r"^filter\.|\.autostash$"))
-        return dict(entry.partition("\n")[::2] for entry in entries)
-
+    @functools.cached_property
     def status(self) -> tuple[set[str], set[str]]:
-        """The names that are staged, and those that differ from the index."""
-        if "status" not in self.cache:
-            filters = {name.rpartition(".")[0] for name in self.config() if name.startswith("filter.")}
-            if any("=" in name for name in filters):
-                raise Unchecked("a git filter that cannot be turned off")
-            self.guards += [f"{name}.{part}" for name in filters for part in ("clean=", "process=", "required=false")]
-            lines = self.names("status", "--porcelain", "--no-renames", "-uno", "--ignore-submodules=all")
-            self.cache["status"] = tuple({line[3:] for line in lines if line[side] != " "} for side in (0, 1))
-        staged, modified = self.cache["status"]
-        return staged, modified
+        """The names that are staged, and those that differ from the index. Without git, the ledger's word stands."""
+        letters = self.git.status("-uno")
+        staged, modified = ({name for name in letters if letters[name][side] != " "} for side in (0, 1))
+        return staged, set(self.known_work) if self.git.problem else modified
+
+    @functools.cached_property
+    def untracked(self) -> set[str]:
+        names = self.git.names("ls-files", "-o", "--exclude-standard")
+        return set(self.known_work if self.git.problem else names)
 
     def dirty(self) -> set[str]:
-        return set.union(*self.status())
-
-    def untracked(self) -> set[str]:
-        return self.once("untracked", lambda: self.names("ls-files", "-o", "--exclude-standard"))
+        return self.status[0] | self.status[1]
 
     def ignored(self, each_file: bool = False) -> set[str]:
-        return self.names("ls-files", "-o", "-i", "--exclude-standard", *([] if each_file else ["--directory"]))
+        return set(self.git.names("ls-files", "-o", "-i", "--exclude-standard", *["--directory"] * (not each_file)))
 
-    def stashes(self) -> list[str]:
-        return self.once("stashes", lambda: self.git("rev-list", "-g", "refs/stash", "--").split())
+    def setting(self, name: str) -> str:
+        given = {key.lower(): value for key, _, value in (text.partition("=") for text in self.command.settings)}
+        return given.get(name.lower()) or self.git.config.get(name.lower(), "")
+
+    def is_on(self, args: Args, option: str, *settings: str) -> bool:
+        """An option, or failing that the first of these settings that is set."""
+        value = next(filter(None, map(self.setting, settings)), "false")
+        is_off = args.has("--no" + option[1:]) or args.value(option) == "false"
+        return not is_off and (args.has(option) or value.lower() not in ("false", "no", "off", "0"))
 
     def commit(self, name: str) -> str:
         """The commit that a revision names by now, or "". The call's own new commits count as the one before them."""
-        back = re.fullmatch(r"(?:HEAD|@)(?:(\^*)|~(\d{0,4}))", name)
-        if back:
+        if back := re.fullmatch(r"(?:HEAD|@)(?:(\^*)|~(\d{0,4}))", name):
             steps = len(back[1]) if back[2] is None else int(back[2] or 1)
             name = f"{self.tip}~{max(0, steps - self.new_commits)}"
         name = "@{-1}" if name == "-" else name
-        if not name or name.startswith("-") or UNKNOWN in name:
-            return ""
-        return self.once(":" + name, lambda: self.git("rev-parse", "-q", "--verify", name + "^{commit}").strip())
+        if name not in self.commits and name and not name.startswith("-") and UNKNOWN not in name:
+            self.commits[name] = self.git.text("rev-parse", "-q", "--verify", name + "^{commit}")
+        return self.commits.get(name, "")
 
     def differences(self, *commits: str) -> set[str]:
         """Between two commits, or between one and its parent."""
         words = ("-r", "--name-only", "--no-renames", "--no-commit-id", "--root")
-        return self.names("diff-tree", *words, *commits) if all(commits) else set()
+        return set(self.git.names("diff-tree", *words, *commits) if all(commits) else ())
 
     def in_the_way(self, commit: str) -> set[str]:
         """The untracked files that a forced checkout of the commit would replace."""
         head = self.commit("HEAD")
-        return self.differences(head, commit) & self.untracked() if commit not in ("", head) else set()
+        return self.differences(head, commit) & self.untracked if commit not in ("", head) else set()
 
-    def base(self, commit: str) -> str:
-        return commit and self.git("merge-base", self.commit("HEAD"), commit).strip()
+    def select(self, names: Iterable[str], pathspecs: Sequence[str], unknown: str = "*") -> set[str]:
+        """The names that the pathspecs select. One that is not known is taken for `unknown`: by default, everything."""
+        patterns: tuple[list[str], list[str]] = [], []
+        for spec in pathspecs:
+            magic = re.sub(r"(?s)^(:\([^)]*\)|:[/!^]*:?|).*", r"\1", spec)
+            base = self.checkout.root if "/" in magic or "top" in magic else self.command.cwd
+            path = absolute(spec[len(magic) :].replace(UNKNOWN, unknown) or ".", base)
+            real = real_path(path, follow=False) if path else UNKNOWN
+            pattern = (
+                self.checkout.name_of(real).replace("**/", "*") if is_beneath(real, self.checkout.root) else UNKNOWN
+            )
+            patterns[bool(re.search(r"[!^]|exclude", magic))].append(pattern)
 
-    def select(self, names: Iterable[str], pathspecs: Sequence[str]) -> set[str]:
-        return set(select_paths(names, pathspecs, self.checkout, self.cwd))
+        def among(some: list[str]) -> set[str]:
+            exact, globs = set(some), [pattern for pattern in some if re.search(r"[*?[]", pattern)]
+            chosen = {name for name in names if not exact.isdisjoint(("", name, *folders_above(name)))}
+            return chosen | {name for glob in globs for name in names if matches(name, glob)}
 
-    def stake(self, row: str, how: str, names: Iterable[str], claims: bool = False) -> None:
+        return among(patterns[0] or [""]) - among(patterns[1])
+
+    def stake(self, rule: str, how: str, names: Iterable[str], claims: bool = False) -> None:
         for name in names:
-            self.plan.budget.spend()
             path = f"{self.checkout.root}/{name.rstrip('/')}"
-            effect = Effect(how, path, key_of(path))
-            effect.row, effect.claims, effect.swept = row, claims, True
-            if matches_any(path, self.plan.settings.ignore):
-                continue
-            if name.endswith("/"):
-                effect.covers = everything
-                self.plan.sweeps.append(effect)
-            else:
-                add_effect(self.plan, effect)
+            effect = Effect(how, path, key_of(path), rule, claims)
+            effect.verb, effect.covers = self.verb(), everything if name.endswith("/") else None
+            if not matches_any(path, self.plan.settings.ignore):
+                (self.plan.sweeps.append if effect.covers else self.plan.add)(effect)
 
-    def discard(self, names: set[str]) -> None:
-        self.stake(DISCARD, REVERT, names)
-        for side in (*self.status(), self.cache.get("untracked", set())):
+    def stake_object(self, rule: str, name: str, key: str) -> Effect:
+        effect = self.plan.add(Effect(TOUCH, name, key, rule))
+        effect.verb = self.verb()
+        return effect
+
+    def stake_commits(self, rule: str, having: str, lacking: str) -> None:
+        """The commits that one tip has and the other lacks. One that was only rebased is not lacking."""
+        if having and lacking:
+            self.stake_listed(rule, "--cherry-pick", "--left-only", f"{having}...{lacking}")
+
+    def stake_listed(self, rule: str, *revisions: str) -> None:
+        for commit in self.git.text("rev-list", f"-n{MAX_COMMITS}", *revisions, "--").split():
+            self.stake_object(rule, commit[:7], "commit:" + commit)
+
+    def verb(self) -> str:
+        """A denial lets only the same subcommand through, and `add` and `commit` count as one."""
+        return "commit" if self.command.words[0] in ("add", "stage") else self.command.words[0]
+
+    def discard(self, names: set[str], how: str = REVERT) -> None:
+        self.stake(DISCARD, how, names)
+        for side in (*self.status, vars(self).get("untracked", set())) if how == REVERT else ():
             side -= names
+
+    def discard_in_submodules(self, pathspecs: Sequence[str] = ()) -> None:
+        paths = re.findall(r"(?m)^\s*path *= *(.*\S)", read_text(self.checkout.root + "/.gitmodules"))
+        for name in self.select(paths, pathspecs):
+            if os.path.exists(f"{self.checkout.root}/{name}/.git"):
+                self.plan.git.append(GitCommand(f"{self.checkout.root}/{name}", ["reset", "--hard"]))
 
     def will_make(self, kind: str) -> None:
         self.plan.makes.append((kind, self.checkout.root))
 
     def move_head(self, commit: str) -> None:
-        add_object(self.plan, HEAD, self.checkout.root, self.checkout.key())
+        self.stake_object(HEAD, self.checkout.root, self.checkout.key())
         self.tip, self.new_commits = (commit, 0) if commit else (self.tip, self.new_commits)
+
+    def move_ref(self, ref: str, new: str) -> None:
+        """The one rule for taking commits off a branch. With no `new` it is deleted, which harms only the commits
+        that no other branch has."""
+        old, short = self.commit(ref), ref.split("/", 2)[-1]
+        self.stake_commits(COMMIT, old, new)
+        if old and not new:
+            self.stake_listed(
+                COMMIT, old, "--not", "--exclude=" + short, "--branches", "--exclude=" + short, "--remotes"
+            )
+        if old != new and ref.startswith("refs/heads/"):
+            self.stake_object(BRANCH, short, f"branch:{self.checkout.common} {short}").others = [self.checkout.root]
 
 
 def git_add(repo: Repo, args: Args) -> None:
-    if not repo.shared or args.has("-n --dry-run -p --patch -i --interactive -N --intent-to-add"):
+    adds = args.operands or args.has("-A --all -u --update")
+    if not (adds and repo.is_shared) or args.has("-n -p --patch -i --interactive -N --intent-to-add"):
         return
-    if args.operands or args.has("-A --all -u --update"):
-        staged, modified = repo.status()
-        untracked = set() if args.has("-u --update") else repo.untracked()
-        ignored = repo.ignored(each_file=True) if args.has("-f --force") else set()
-        taken = repo.select(modified | untracked | ignored, args.operands)
-        repo.stake(TAKE, TOUCH, taken)
-        staged |= taken
-        modified -= taken
-        untracked -= taken
+    staged, modified = repo.status
+    untracked = set() if args.has("-u --update") else repo.untracked
+    ignored = repo.ignored(each_file=True) if args.has("-f --force") else set()
+    taken = repo.select(modified | untracked | ignored, args.operands, UNKNOWN)
+    repo.stake(TAKE, TOUCH, taken)
+    staged |= taken
+    modified -= taken
+    untracked -= taken
 
 
 def git_commit(repo: Repo, args: Args) -> None:
-    if args.has("--dry-run"):
-        return
     repo.will_make(COMMIT)
+    repo.plan.publishes = True
     if args.has("--amend") and not repo.new_commits:
-        add_object(repo.plan, COMMIT, repo.commit("HEAD")[:7], "commit:" + repo.commit("HEAD"))
+        repo.stake_listed(COMMIT, "-n1", repo.tip)
     repo.new_commits += not args.has("--amend")
-    if repo.shared:
-        staged, modified = repo.status()
-        named = repo.select(repo.dirty(), args.operands) if args.operands or args.has("-a --all") else set()
-        only = (args.operands and not args.has("-i --include")) or args.has("-o --only")
-        taken = named if only else named | staged
-        repo.stake(TAKE, TOUCH, taken)
-        staged -= taken
-        modified -= named
+    if not repo.is_shared:
+        return
+    staged, modified = repo.status
+    named = repo.select(repo.dirty(), args.operands, UNKNOWN) if args.operands or args.has("-a --all") else set()
+    only = (args.operands and not args.has("-i --include")) or args.has("-o --only")
+    taken = named if only else named | staged
+    repo.stake(TAKE, TOUCH, taken)
+    staged -= taken
+    modified -= named
+    if repo.dirty() and not args.has("-n --no-verify") and hook_sets_work_aside(repo):
+        repo.discard(repo.dirty() if only else set(modified), EDIT)
+
+
+def hooks_folder(git: Git) -> str:
+    return (
+        absolute(from_home(git.config.get("core.hookspath", "")), git.checkout.root) or git.checkout.common + "/hooks"
+    )
+
+
+def hook_sets_work_aside(repo: Repo) -> bool:
+    """Husky's own hook runs the file of the same name in the folder above, which may run a script in package.json."""
+    folder = hooks_folder(repo.git)
+    text = read_text(folder + "/pre-commit")
+    text += read_text(folder + "/../pre-commit") if text and folder.endswith("/_") else ""
+    scripts = dict(re.findall(r'"([\w:-]+)": *"(.*)"', read_text(repo.checkout.root + "/package.json") if text else ""))
+    called = [scripts.get(name, "") for name in re.findall(r"\b(?:npm|pnpm|yarn|bun) +(?:run +)?([\w:-]+)", text)]
+    return bool(re.search(HOOK_RUNNERS, "\n".join(line[:300] for line in text.splitlines() + called)))
 
 
 def git_stash(repo: Repo, args: Args) -> None:
     verb = "push" if args.dashes == 0 else args.operand(0, "push")
+    entry = re.fullmatch(r"(?:stash@\{)?(\d{1,4})\}?", name := args.operand(2 if verb == "branch" else 1, "0"))
     if verb in ("push", "save"):
         stash_push(repo, args, [] if verb == "save" else args.operands[args.dashes != 0 :])
-    elif verb == "clear":
-        for number in range(len(repo.stashes())):
-            stake_stash(repo, number)
-    elif verb in ("pop", "apply", "drop", "branch"):
-        entry = re.fullmatch(r"(?:stash@\{)?(\d{1,4})\}?", args.operand(2 if verb == "branch" else 1, "0"))
-        if entry:
-            stash_take(repo, verb, int(entry[1]))
+    elif verb == "clear" or (verb == "drop" and UNKNOWN in name):
+        for commit in repo.stashes:
+            stake_stash(repo, commit, "drop")
+    elif verb in ("pop", "apply", "drop", "branch") and entry:
+        stash_take(repo, verb, int(entry[1]))
 
 
 def stash_push(repo: Repo, args: Args, pathspecs: list[str]) -> None:
-    staged, modified = repo.status()
+    staged, modified = repo.status
     tracked = staged if args.has("-S --staged") else modified if args.has("-k --keep-index") else repo.dirty()
-    others = repo.untracked() if args.has("-u --include-untracked -a --all") else set()
+    others = repo.untracked if args.has("-u --include-untracked -a --all") else set()
     others = others | repo.ignored() if args.has("-a --all") else others
     tracked, others = repo.select(tracked, pathspecs), repo.select(others, pathspecs)
     repo.will_make(STASH)
-    if tracked or others or repo.plan.effects or repo.plan.opaque:  # with nothing to save, git makes no entry
+    if tracked or others or repo.plan.effects or repo.plan.programs > len(repo.plan.git):  # or git makes no entry
         repo.new_stashes.insert(0, (tracked, others))
     repo.discard(tracked | others)
 
@@ -3557,25 +3348,24 @@ def stash_take(repo: Repo, verb: str, number: int) -> None:
     if number < len(repo.new_stashes):
         tracked, others = repo.new_stashes[number] if verb == "apply" else repo.new_stashes.pop(number)
         if verb != "drop":
-            repo.status()[1].update(tracked)
-            repo.cache.get("untracked", set()).update(others)
+            repo.status[1].update(tracked)
+            repo.untracked.update(others)
         return
-    number -= len(repo.new_stashes)
-    entry = "".join(repo.stashes()[number : number + 1])
-    if entry and verb != "drop":
-        names = repo.differences(entry + "^", entry) | repo.names("ls-tree", "-r", "--name-only", entry + "^3")
-        repo.stake(REWRITE, EDIT, names, claims=True)
-    if entry and verb != "apply":
-        stake_stash(repo, number)
-        repo.stashes().pop(number)
-    if entry and verb == "branch":
-        repo.move_head("")
+    for entry in repo.stashes[number - len(repo.new_stashes) :][:1]:
+        if verb != "drop":
+            untracked = repo.git.names("ls-tree", "-r", "--name-only", entry + "^3")
+            repo.stake(REWRITE, EDIT, repo.differences(entry + "^", entry).union(untracked), claims=True)
+        if verb != "apply":
+            stake_stash(repo, entry, verb)
+            repo.stashes.remove(entry)
+        if verb == "branch":
+            repo.move_head("")
 
 
-def stake_stash(repo: Repo, number: int) -> None:
-    listed = repo.once("listed", lambda: ["stash:" + entry for entry in repo.stashes()])
-    key = "stash:" + repo.stashes()[number]
-    add_object(repo.plan, STASH, f"stash@{{{listed.index(key)}}}", key, listed)
+def stake_stash(repo: Repo, commit: str, verb: str) -> None:
+    keys = ["stash:" + entry for entry in repo.checkout.stashes()]
+    effect = repo.stake_object(STASH, f"stash@{{{keys.index('stash:' + commit)}}}", "stash:" + commit)
+    effect.others, effect.manager = keys, verb
 
 
 def revision_and_paths(repo: Repo, args: Args) -> tuple[str, list[str]]:
@@ -3586,124 +3376,172 @@ def revision_and_paths(repo: Repo, args: Args) -> tuple[str, list[str]]:
 
 
 def unstage(repo: Repo, pathspecs: Sequence[str]) -> None:
-    if repo.shared:
-        staged, modified = repo.status()
-        names = repo.select(staged, pathspecs)
-        staged -= names
-        modified |= names
+    staged, modified = repo.status
+    names = repo.select(staged, pathspecs)
+    staged -= names
+    modified |= names
+
+
+def discard_all(repo: Repo, args: Args, target: str) -> None:
+    repo.discard(repo.dirty() | repo.in_the_way(target))
+    if repo.is_on(args, "--recurse-submodules", "submodule.recurse"):
+        repo.discard_in_submodules()
 
 
 def git_reset(repo: Repo, args: Args) -> None:
-    revision, paths = revision_and_paths(repo, args)
+    takes_paths = not args.has("--hard --soft --merge --keep")
+    revision, paths = revision_and_paths(repo, args) if takes_paths else (args.operand(0), [])
+    head, target = repo.commit("HEAD"), repo.commit(revision)
     if args.has("--hard"):
-        repo.discard(repo.dirty() | repo.in_the_way(repo.commit(revision)))
+        discard_all(repo, args, target)
     elif args.has("--merge"):
-        repo.discard(set(repo.status()[0]))
+        repo.discard(set(repo.status[0]))
     elif not args.has("--soft"):
         unstage(repo, paths)
-    head, target = repo.commit("HEAD"), repo.commit(revision)
-    if paths or not target or target == head:
+    if paths or not revision or target == head:
         return
-    for dropped in repo.git("rev-list", "-n", "50", f"{target}..{head}").split():
-        add_object(repo.plan, COMMIT, dropped[:7], "commit:" + dropped)
+    repo.stake_commits(COMMIT, head, target)
     if args.has("--hard --keep --merge"):
         repo.stake(REWRITE, EDIT, repo.differences(head, target))
+    else:  # the files stay as they are, so the next commit takes back all that the target has gained
+        repo.stake_commits(SQUASH, target, head)
     repo.move_head(target)
 
 
-def restore_paths(repo: Repo, source: str, pathspecs: Sequence[str]) -> None:
+def restore_paths(repo: Repo, args: Args, source: str, pathspecs: Sequence[str]) -> None:
     if not pathspecs:
         return
-    at_stake = repo.dirty() | repo.in_the_way(repo.commit(source)) if source else repo.status()[1]
+    at_stake = repo.dirty() | repo.in_the_way(repo.commit(source)) if source else repo.status[1]
     repo.discard(repo.select(at_stake, pathspecs))
     if source:
         changed = repo.differences(repo.commit("HEAD"), repo.commit(source))
         repo.stake(REWRITE, REVERT, repo.select(changed, pathspecs), claims=True)
+    if repo.is_on(args, "--recurse-submodules", "submodule.recurse"):
+        repo.discard_in_submodules(pathspecs)
 
 
 def git_restore(repo: Repo, args: Args) -> None:
     if args.has("-S --staged") and not args.has("-W --worktree"):
         unstage(repo, args.operands)
     else:
-        restore_paths(repo, args.value("-s --source", "HEAD" if args.has("-S --staged") else ""), args.operands)
+        restore_paths(repo, args, args.value("-s --source", "HEAD" * args.has("-S --staged")), args.operands)
 
 
 def git_checkout(repo: Repo, args: Args) -> None:
     revision, paths = revision_and_paths(repo, args)
-    creates = args.has("-b -B --orphan -t --track")
     may_be_branch = not revision and args.dashes is None and len(paths) == 1
-    if creates or not paths or (may_be_branch and remote_twin(repo, paths[0])):
+    if args.has("-b -B --orphan -t --track") or not paths or (may_be_branch and remote_twin(repo, paths[0])):
         git_switch(repo, args)
     else:
-        restore_paths(repo, revision, paths)
+        restore_paths(repo, args, revision, paths)
 
 
 def remote_twin(repo: Repo, branch: str) -> str:
     """The commit that git would make a new local branch of this name from."""
-    if UNKNOWN in branch or re.search(r"[*?[]|^\.", branch):
+    if re.search(r"[\0*?[]|^\.", branch):
         return ""
-    return "".join(repo.git("for-each-ref", "--format=%(objectname)", "refs/remotes/*/" + branch).split()[:1])
+    return repo.git.text("for-each-ref", "--count=1", "--format=%(objectname)", "refs/remotes/*/" + branch)
 
 
 def git_switch(repo: Repo, args: Args) -> None:
     name, branch = args.operand(0, "HEAD"), repo.checkout.branch()
-    target = repo.commit(name) or remote_twin(repo, name)
+    target, reset = repo.commit(name) or remote_twin(repo, name), args.value("-B -C --force-create")
     if args.has("-f --force --discard-changes"):
-        repo.discard(repo.dirty() | repo.in_the_way(target))
-    creates = args.has("-b -c --create --orphan -d --detach") or args.value("-B -C --force-create", branch) != branch
-    if not creates and name in ("HEAD", branch) and repo.tip == "HEAD":
-        return
-    repo.stake(REWRITE, EDIT, repo.differences(repo.commit("HEAD"), target))
-    repo.move_head(target)
+        discard_all(repo, args, target)
+    if reset and target:
+        repo.move_ref("refs/heads/" + reset, target)
+    creates = args.has("-b -c --create --orphan -d --detach") or reset not in ("", branch)
+    if creates or name not in ("HEAD", branch) or repo.tip != "HEAD":
+        repo.stake(REWRITE, EDIT, repo.differences(repo.commit("HEAD"), target))
+        repo.move_head(target)
+
+
+def pr_checkout(repo: Repo, args: Args) -> None:
+    """`gh pr checkout`. What a pull request's number stands for is known only to the server."""
+    git_switch(repo, Args([UNKNOWN if args.operand(0).isdecimal() else args.operand(0, UNKNOWN)]))
+    if args.has("-f --force"):
+        repo.discard(repo.dirty())
+
+
+def git_branch(repo: Repo, args: Args) -> None:
+    forced = args.has("-f --force")
+    if args.has("-D") or (forced and args.has("-d --delete")):
+        patterns = ["refs/heads/" + name.replace(UNKNOWN, "**") for name in args.operands[:MAX_COMMITS]]
+        for ref in repo.git.text("for-each-ref", "--format=%(refname)", *patterns).split() if patterns else ():
+            repo.move_ref(ref, "")
+    elif args.operands and args.has("-M -C"):
+        repo.move_ref("refs/heads/" + args.operands[-1], repo.commit(["HEAD", *args.operands][-2]))
+    elif args.operands and forced:
+        repo.move_ref("refs/heads/" + args.operands[0], repo.commit(args.operand(1, "HEAD")))
+
+
+def git_update_ref(repo: Repo, args: Args) -> None:
+    ref = "refs/heads/" + repo.checkout.branch() if args.operand(0) == "HEAD" else args.operand(0)
+    if ref.startswith("refs/heads/"):
+        repo.move_ref(ref, "" if args.has("-d") else repo.commit(args.operand(1)))
+
+
+def git_push(repo: Repo, args: Args) -> None:
+    """Judged by what was last fetched or pushed, since the guard opens no connection."""
+    repo.plan.publishes = not args.has("-n")
+    for spec in args.operands[1:MAX_COMMITS] or [""] if repo.plan.publishes else ():
+        source, colon, target = spec.lstrip("+").partition(":")
+        deletes = args.has("-d --delete") or bool(colon and not source)
+        if not (deletes or spec.startswith("+") or args.has("-f --force --force-with-lease --mirror")):
+            continue
+        branch = (target or source or "HEAD").removeprefix("refs/heads/")
+        ref = f"refs/remotes/{args.operand(0, 'origin')}/{repo.checkout.branch() if branch == 'HEAD' else branch}"
+        ref = ref if spec else repo.git.text("rev-parse", "-q", "--verify", "--symbolic-full-name", "@{push}") or ref
+        repo.move_ref(ref, "" if deletes else repo.commit(source or "HEAD"))
 
 
 def git_clean(repo: Repo, args: Args) -> None:
-    if args.has("-n --dry-run -i --interactive") or not args.has("-f --force"):
+    if args.has("-n -i --interactive") or not (args.has("-f --force") or repo.setting("clean.requireForce") == "false"):
         return
-    names = set() if args.has("-X") else set(repo.untracked())
+    names = set() if args.has("-X") else set(repo.untracked)
     names |= repo.ignored(any("/" in name.strip("./") for name in args.operands)) if args.has("-x -X") else set()
     if not args.has("-d") and not args.operands:
-        folders = {name for name in repo.names("ls-files", "-o", "--directory") if name.endswith("/")}
+        folders = {name for name in repo.git.names("ls-files", "-o", "--directory") if name.endswith("/")}
         names = {name for name in names if folders.isdisjoint(folder + "/" for folder in folders_above(name))}
     kept = args.values("-e --exclude")
     chosen = {name for name in repo.select(names, args.operands or ["."]) if not matches_any(name, kept)}
     if len(args.values("-f --force")) < 2:  # which spares a repository inside this one
         chosen = {name for name in chosen if not os.path.exists(f"{repo.checkout.root}/{name}/.git")}
-    repo.stake(DISCARD, REMOVE, chosen)
+    repo.discard(chosen, REMOVE)
 
 
 def interrupted(repo: Repo, args: Args) -> bool:
     """`--abort`, `--continue` and the like, which take up an earlier command."""
     if args.has("--abort --skip"):
         rebasing = any(os.path.isdir(f"{repo.checkout.git_dir}/rebase-{kind}") for kind in ("merge", "apply"))
-        repo.discard(repo.dirty() if rebasing else set(repo.status()[0]))
+        repo.discard(repo.dirty() if rebasing else set(repo.status[0]))
+    if args.has("--continue"):
+        repo.will_make(COMMIT)
     return args.has("--abort --skip --continue --quit --edit-todo --show-current-patch")
 
 
-def bring_in(repo: Repo, args: Args, revision: str, setting: str) -> bool:
+def bring_in(repo: Repo, args: Args, revision: str, *autostash: str) -> bool:
     """The part that merge, pull and rebase share. Returns whether there is anything to bring in."""
-    configured = repo.config().get(setting + ".autostash", "").lower() in ("true", "yes", "on", "1")
-    if args.has("--autostash") or (configured and not args.has("--no-autostash")):
-        repo.stake(DISCARD, EDIT, repo.dirty())
+    if repo.is_on(args, "--autostash", *autostash):
+        repo.discard(repo.dirty(), EDIT)
     target = repo.commit(revision)
-    base = repo.base(target)
-    if base != repo.commit("HEAD") or args.has("--no-ff"):  # a fast-forward makes no commit
-        repo.will_make(COMMIT)
-    repo.stake(REWRITE, EDIT, repo.differences(base, target))
+    base = target and repo.git.text("merge-base", repo.commit("HEAD"), target)
+    repo.will_make(COMMIT)
+    if args.value("-s --strategy") != "ours":
+        repo.stake(REWRITE, EDIT, repo.differences(base, target))
     return not target or base != target
 
 
 def git_merge(repo: Repo, args: Args) -> None:
-    if interrupted(repo, args):
-        return
-    for revision in args.operands[:20] or ["@{upstream}"]:
-        bring_in(repo, args, revision, "merge")
+    for revision in () if interrupted(repo, args) else args.operands[:MAX_COMMITS] or ["@{upstream}"]:
+        bring_in(repo, args, revision, "merge.autoStash")
 
 
 def git_pull(repo: Repo, args: Args) -> None:
     """Judged by what was last fetched, since the guard opens no connection."""
     revision = "/".join(args.operands[:2]).removeprefix("./") if args.operand(1) else "@{upstream}"
-    bring_in(repo, args, revision, "rebase" if args.has("-r --rebase") else "merge")
+    rebases = args.has("-r") or repo.is_on(args, "--rebase", f"branch.{repo.checkout.branch()}.rebase", "pull.rebase")
+    bring_in(repo, args, revision, "pull.autoStash", "rebase.autoStash" if rebases else "merge.autoStash")
 
 
 def git_rebase(repo: Repo, args: Args) -> None:
@@ -3711,19 +3549,18 @@ def git_rebase(repo: Repo, args: Args) -> None:
         return
     if args.operand(1):
         git_switch(repo, Args(args.operands[1:2]))
-    if args.has("--onto"):  # which drops the commits from there to the upstream
-        repo.stake(REWRITE, EDIT, repo.differences(repo.commit(args.value("--onto")), repo.commit(args.operand(0))))
-    moves = bring_in(repo, args, args.value("--onto") or args.operand(0, "@{upstream}"), "rebase")
+    onto, upstream = repo.commit(args.value("--onto")), args.operand(0, "@{upstream}")
+    if onto:  # which drops the commits from there to the upstream
+        repo.stake(REWRITE, EDIT, repo.differences(onto, repo.commit(upstream)))
+        repo.stake_commits(COMMIT, repo.commit(upstream), onto)
+    moves = bring_in(repo, args, onto or upstream, "rebase.autoStash")
     if moves or args.has("-i --interactive --onto -f --force-rebase --root --autosquash"):
-        repo.will_make(COMMIT)
         repo.move_head("")
 
 
 def git_pick(repo: Repo, args: Args) -> None:
     """`cherry-pick` and `revert`."""
-    if interrupted(repo, args):
-        return
-    for revision in args.operands[:20]:
+    for revision in () if interrupted(repo, args) else args.operands[:MAX_COMMITS]:
         ends = [repo.commit(end or "HEAD") for end in revision.split("..")[:2]]
         repo.stake(REWRITE, EDIT, repo.differences(*ends), claims=args.has("-n --no-commit"))
         repo.will_make(COMMIT)
@@ -3732,56 +3569,52 @@ def git_pick(repo: Repo, args: Args) -> None:
 def git_apply(repo: Repo, args: Args) -> None:
     if args.has("--check --stat --numstat --summary --cached") and not args.has("--apply"):
         return
-    text, wanted, unwanted = repo.patches, args.values("--include"), args.values("--exclude")
-    prefix = "" if "diff --git " in text else repo.checkout.name_of(repo.cwd)
-    names = [
-        os.path.join(prefix, args.value("--directory"), stripped(n, args.value("-p", "1"))) for n in patched_names(text)
-    ]
+    text, wanted, unwanted = repo.command.patches, args.values("--include"), args.values("--exclude")
+    folder = os.path.join(
+        "" if "diff --git " in text else repo.checkout.name_of(repo.command.cwd), args.value("--directory")
+    )
+    names = [os.path.join(folder, stripped(name, args.value("-p", "1"))) for name in patched_names(text)]
     names = [name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)]
     repo.stake(REWRITE, EDIT, repo.select(names, ["."]), claims=True)
 
 
 def git_rm(repo: Repo, args: Args) -> None:
-    if args.operands and not args.has("-n --dry-run --cached"):
-        repo.stake(REWRITE, REMOVE, repo.select(repo.names("ls-files"), args.operands), claims=True)
+    if args.operands and not args.has("-n --cached"):
+        repo.stake(REWRITE, REMOVE, repo.select(repo.git.names("ls-files"), args.operands, UNKNOWN), claims=True)
 
 
 def git_mv(repo: Repo, args: Args) -> None:
-    *sources, target = args.operands or [""]
-    if not sources or args.has("-n --dry-run"):
-        return
-    repo.stake(REWRITE, MOVE, repo.select(repo.names("ls-files") | repo.untracked(), sources), claims=True)
-    sh = new_shell(repo.plan, repo.cwd)
-    for source in sources:
-        goal = into_folder(sh, source, target)
-        if sh.is_folder(source):
-            fill_folder(sh, sh.path(source), goal)
-        elif args.has("-f --force") or not sh.exists(goal):
-            sh.does(REPLACE, goal, follow=False)
+    if not args.has("-n"):
+        words = ["mv", *["-n"] * (not args.has("-f --force")), "--", *args.operands]
+        copy_files(new_shell(repo.plan, repo.command.cwd), Run(words, Output()))
+
+
+def git_submodule(repo: Repo, args: Args) -> None:
+    if args.operand(0) in ("update", "deinit") and args.has("-f --force"):
+        repo.discard_in_submodules(args.operands[1:])
 
 
 def git_worktree(repo: Repo, args: Args) -> None:
-    if args.operand(0) not in ("remove", "move") or not absolute(args.operand(1), repo.cwd):
+    path = absolute(args.operand(1), repo.command.cwd)
+    if args.operand(0) not in ("remove", "move") or not path:
         return
-    roots = [line[9:] for line in repo.git("worktree", "list", "--porcelain").splitlines() if line[:9] == "worktree "]
-    named = real_path(absolute(args.operand(1), repo.cwd))
-    for root in [named] if named in roots else [root for root in roots if root.endswith("/" + args.operand(1))]:
-        add_object(repo.plan, WORKTREE, root, "worktree:" + key_of(root))
+    roots = re.findall(r"(?m)^worktree (.*)", repo.git.text("worktree", "list", "--porcelain"))
+    for root in (
+        [real_path(path)] if real_path(path) in roots else [r for r in roots if r.endswith("/" + args.operand(1))]
+    ):
+        repo.stake_object(WORKTREE, root, "worktree:" + key_of(root))
         if args.operand(0) == "remove" and args.has("-f --force"):
-            add_file(repo.plan, REMOVE, root, covers=everything)
+            repo.plan.add_file(REMOVE, root, covers=everything)
 
 
 def pre_commit(repo: Repo, args: Args) -> None:
     """It sets unstaged changes aside while its hooks run, unless told which files to check, and hooks may rewrite."""
-    if args.operand(0, "run") != "run" or not repo.shared:
-        return
-    names = repo.select(repo.dirty(), args.operands[1:] or ["."]) if args.has("--files") else repo.dirty()
-    repo.stake(DISCARD, EDIT, names)
+    if args.operand(0, "run") == "run":
+        repo.discard(repo.select(repo.dirty(), args.operands[1:] or ["."] if args.has("--files") else []), EDIT)
 
 
 def lint_staged(repo: Repo, args: Args) -> None:
-    if repo.shared:
-        repo.stake(DISCARD, EDIT, repo.status()[0] if args.has("--no-stash") else repo.dirty())
+    repo.discard(set(repo.status[0]) if args.has("--no-stash") else repo.dirty(), EDIT)
 
 
 COMMIT_VALUES = (
@@ -3798,6 +3631,9 @@ GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with th
     "restore": (git_restore, "-s --source"),
     "checkout": (git_checkout, "-b -B --orphan"),
     "switch": (git_switch, "-c -C --create --force-create --orphan"),
+    "branch": (git_branch, "-u --set-upstream-to --sort --format"),
+    "update-ref": (git_update_ref, "-m"),
+    "push": (git_push, "-o --push-option --repo"),
     "clean": (git_clean, "-e --exclude"),
     "merge": (git_merge, MERGE_VALUES),
     "pull": (git_pull, MERGE_VALUES),
@@ -3808,53 +3644,48 @@ GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with th
     "am": (git_apply, "-p -C --include --exclude --directory"),
     "mv": (git_mv, ""),
     "rm": (git_rm, ""),
+    "submodule": (git_submodule, ""),
     "worktree": (git_worktree, ""),
+    "pr-checkout": (pr_checkout, "-b --branch -R --repo"),
     "pre-commit": (pre_commit, "-c --config --hook-stage --from-ref --to-ref"),
     "lint-staged": (lint_staged, ""),
 }
 
 
-def play_git(plan: Plan, is_shared: Callable[[Checkout], bool]) -> None:
-    repos: dict[str, Repo] = {}
-    for cwd, (verb, *words), patches in plan.git:
-        if verb not in GIT_COMMANDS:  # such as an alias
-            plan.opaque = True
-            continue
-        play, valued = GIT_COMMANDS[verb]
-        args = Args(words, valued)
-        checkout = checkout_of(real_path(cwd)) if os.path.isdir(cwd) else None
-        if not checkout or args.has("-h --help --pathspec-from-file"):
-            continue
-        repo = repos.get(checkout.root) or repos.setdefault(checkout.root, Repo(checkout, plan, is_shared(checkout)))
-        repo.cwd, repo.patches = real_path(cwd), patches
-        play(repo, args)
+def play_git(plan: Plan, open_repo: Callable[[str], Repo | None]) -> None:
+    """An alias or a submodule adds commands to the list, and those are played next."""
+    waiting, plan.git = plan.git[::-1], []
+    while waiting and len(plan.git) < MAX_COMMITS:
+        command = waiting.pop()
+        plan.git.append(command)
+        plan.runs_script(command.cwd)  # git and its hooks may change more files than can be foreseen
+        repo, count = open_repo(command.cwd) if os.path.isdir(command.cwd) else None, len(plan.git)
+        if repo:
+            command.cwd, repo.command = real_path(command.cwd), command
+            play_command(repo, command.words[0], command.words[1:])
+        waiting += reversed(plan.git[count:])
+        del plan.git[count:]
 
 
-def objects_made(plan: Plan, makes: Sequence[list[str]], began: int, is_taken: Callable[[str], bool]) -> list[str]:
-    """The keys of the newest commits and stash entries with no maker that were stored since the disk time `began`."""
-    keys = []
-    for kind, root in {(kind, root) for kind, root in makes}:
-        checkout = checkout_of(root)
-        if not checkout:
-            continue
-        log = status_of(checkout.common + "/logs/refs/stash" if kind == STASH else checkout.git_dir + "/logs/HEAD")
-        if log and log.st_mtime_ns < began:
-            continue
-        if not log and os.path.isdir(checkout.common + "/logs"):  # reflogs are kept, and this one has no entry
-            continue
-        repo = Repo(checkout, plan)
-        names = repo.stashes() if kind == STASH else repo.git("rev-list", "-g", "-n", "50", "HEAD", "--").split()
-        new = [f"{kind}:{name}" for name in dict.fromkeys(names) if checkout.stored_since(name, began)]
-        keys += [key for key in new if not is_taken(key)][: makes.count([kind, root])]
-    return keys
+def play_command(repo: Repo, verb: str, words: Sequence[str]) -> None:
+    if verb in GIT_COMMANDS:
+        args = Args(words, GIT_COMMANDS[verb][1])
+        args.operands += [UNKNOWN] * args.has("--pathspec-from-file")
+        if not args.has("-h --help --dry-run"):
+            GIT_COMMANDS[verb][0](repo, args)
+    elif alias := repo.setting("alias." + verb):
+        in_shell = alias.startswith("!")  # which git runs at the top of the checkout
+        sh = new_shell(repo.plan, repo.checkout.root if in_shell else repo.command.cwd)
+        run_script(sh, " ".join([alias[1:] if in_shell else "git " + alias, *map(shell_word, words)]), Output())
 
 
 # ======================================================================================================================
-# Tool meaning: from a tool call to its plan
+# Tools: from a tool call to its plan
 # ======================================================================================================================
 
 SHELL, POWERSHELL, PATCH = "shell", "powershell", "patch"
 DELEGATE, DISMISS = "Agent", "TaskStop"  # the tools that start and stop a subagent
+OWN_SERVER = "collision-guard_guard__"
 TOOLS = {
     "Read": READ, "read_file": READ,
     "Edit": EDIT, "MultiEdit": EDIT, "NotebookEdit": EDIT, "replace": EDIT,
@@ -3884,58 +3715,81 @@ MCP_GIT = {  # the git command that a tool of the reference git server stands fo
 }  # fmt: skip
 
 
-def text_in(given: dict[str, Any], *names: str) -> str:
-    return next((value for value in map(given.get, names) if value and isinstance(value, str)), "")
-
-
-def texts_of(value: object) -> list[str]:
-    items = value[:MAX_FILES] if isinstance(value, list) else [value]
-    return [str(item) for item in items if isinstance(item, (str, int)) and not isinstance(item, bool) and item != ""]
-
-
 def words_of(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name[:200])]
+
+
+def plan_of(call: Call, settings: Settings, budget: Budget) -> Plan:
+    plan = Plan(settings, budget)
+    try:
+        read_call(call, plan)
+    except (Unchecked, RecursionError) as error:
+        plan.problems.append(str(error))
+        plan.runs_script(call.cwd)
+    return plan
 
 
 def read_call(call: Call, plan: Plan) -> None:
     kind, given = TOOLS.get(call.tool), call.input
     if kind in FILE_HOWS:
-        path = from_home(text_in(given, "file_path", "notebook_path", "path"))
-        add_file(plan, kind, absolute(path, call.cwd), follow=kind != REMOVE)
+        plan.add_file(kind, path_named(call, plan.budget), follow=kind != REMOVE)
     elif kind:
-        cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir") or ".", call.cwd)
+        cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir", "cwd") or ".", call.cwd)
         if call.detached:
             plan.background, plan.later = True, ONCE
         read_command(new_shell(plan, cwd.removesuffix("/.") or cwd), kind, text_in(given, "command"))
-    elif call.tool in (DELEGATE, DISMISS):
-        plan.asks = call.tool
-    elif call.tool.startswith("mcp__"):
+    elif (
+        call.tool == "ExitWorktree"
+        and given.get("action") == "remove"
+        and (checkout := checkout_of(real_path(call.cwd)))
+    ):
+        plan.git.append(GitCommand(checkout.root, ["worktree", "remove", "--force", checkout.root]))
+    elif call.tool.startswith("mcp__") and OWN_SERVER not in call.tool:
         server, _, tool = call.tool[5:].partition("__")
         read_mcp_call(new_shell(plan, call.cwd), server, tool, given)
+
+
+def path_named(call: Call, budget: Budget) -> str:
+    """Gemini CLI drops a leading `@`, and its `replace` finds a file that is not there by the end of its path."""
+    name = from_home(text_in(call.input, "file_path", "notebook_path", "path"))
+    if call.host != "gemini" or os.path.lexists(absolute(name, call.cwd)):
+        return absolute(name, call.cwd)
+    name = name.removeprefix("@")
+    searches = call.tool == "replace" and name and not os.path.lexists(absolute(name, call.cwd))
+    found = [path for path in (files_beneath(call.cwd, budget) if searches else ()) if f"/{path}".endswith("/" + name)]
+    return absolute(found[0] if len(found) == 1 else name, call.cwd)
+
+
+def predicted(call: Call, old: bytes) -> bytes | None:
+    """What an Edit or a Write will leave in its file."""
+    given = {name: text.encode(errors="replace") for name, text in call.input.items() if isinstance(text, str)}
+    if TOOLS.get(call.tool) == REPLACE:
+        return given.get("content", given.get("file_text"))
+    before, after = given.get("old_string", given.get("old_str")), given.get("new_string", given.get("new_str"))
+    if before is None or after is None:
+        return None
+    if before not in old:  # the hosts match a file with CRLF against text that has none
+        before, after = before.replace(b"\n", b"\r\n"), after.replace(b"\n", b"\r\n")
+    return old.replace(before, after, -1 if call.input.get("replace_all") and before else 1)
 
 
 def read_command(sh: Shell, kind: str, text: str) -> None:
     if kind == PATCH:
         read_agent_patch(sh, text)
         return
-    try:
-        output = run_powershell(sh, text) if kind == POWERSHELL else run_script(sh, text, Output())
-    except RecursionError:
-        raise Unchecked("nested too deeply") from None
+    output = run_powershell(sh, text) if kind == POWERSHELL else run_script(sh, text, Output())
     for path in output.shows[:MAX_FILES]:
-        add_file(sh.plan, READ, path)
+        sh.plan.add_file(READ, path)
     for sweep in sh.plan.sweeps:
         if sweep.how in (REMOVE, MOVE):
-            add_object(sh.plan, WORKTREE, sweep.path, "worktree:" + sweep.key)
+            sh.plan.add(Effect(TOUCH, sweep.path, "worktree:" + sweep.key, WORKTREE))
 
 
 def read_mcp_call(sh: Shell, server: str, tool: str, given: dict[str, Any]) -> None:
-    if server.endswith("collision-guard_guard"):
-        sh.plan.asks = tool
-        return
     if tool in MCP_GIT:
         verb, argument = MCP_GIT[tool]
-        sh.plan.git.append((sh.path(text_in(given, "repo_path") or "."), [verb, *texts_of(given.get(argument))], ""))
+        folder = sh.path(text_in(given, "repo_path") or ".")
+        sh.plan.git.append(GitCommand(folder, [verb, *texts_of(given.get(argument))]))
         return
     words = words_of(text_in(given, "method")) + words_of(tool)
     how = mcp_meaning(words, given)
@@ -3996,125 +3850,820 @@ def add_remote(plan: Plan, server: str, given: dict[str, Any]) -> None:
     target = ",".join(text for name, words in kinds.items() if words[-1] in naming for text in texts_of(given[name]))
     if target:
         key = f"mcp:{server}/{target if len(target) < 200 else target[:150] + checksum(ascii(target).encode())}"
-        add_effect(plan, Effect(CHANGE, key, key))
+        plan.add(Effect(CHANGE, key, key, claims=True))
 
 
 # ======================================================================================================================
-# Liveness: what the operating system says of a process
+# Differences: how one text differs from another, and how two such differences combine
 # ======================================================================================================================
 
-
-class Process:
-    """`birth` tells it from a later process with the same pid. It is "" for one that may not be looked at."""
-
-    def __init__(self, pid: int, parent: int = 0, name: str = "", birth: str = "") -> None:
-        self.pid, self.parent, self.name, self.birth = pid, parent, name, birth
+MAX_TEXT_FILE = 2 * MB  # a larger file, like one that is not text, counts as one line
+MAX_SEARCH = 40  # lines that are searched for a reformatted twin, or for a better place for a repeated line
+CHANGED, REFORMATTED, ADJUSTED = "changed", "reformatted", "adjusted"
+ONE_QUOTE = bytes.maketrans(b"'", b'"')
 
 
-def process_of(pid: int) -> Process | None:
-    """None only on proof that it is gone."""
-    if WINDOWS:
-        return windows_process(pid)
-    try:
-        os.kill(pid, 0)
-        if MACOS:
-            return parse_ps(pid, run_ps(pid))
-        return parse_proc(pid, read_text(f"/proc/{pid}/stat"), read_text("/proc/sys/kernel/random/boot_id")[:8])
-    except ProcessLookupError:
+class Splice:
+    """`text` takes the place of the whole lines in `old[start:end]`."""
+
+    def __init__(self, start: int, end: int, text: bytes, kind: str = CHANGED) -> None:
+        self.start, self.end, self.text, self.kind = start, end, text, kind
+
+
+def is_text(data: bytes) -> bool:
+    return len(data) <= MAX_TEXT_FILE and b"\0" not in data
+
+
+def lines_of(data: bytes) -> list[bytes]:
+    return data.splitlines(True) if is_text(data) else [data]
+
+
+def offsets_of(lines: Iterable[bytes], start: int = 0) -> list[int]:
+    """Where each line starts, and where the last one ends."""
+    return list(itertools.accumulate(map(len, lines), initial=start))
+
+
+def essence(text: bytes) -> bytes:
+    """What no formatter changes."""
+    return text.translate(ONE_QUOTE, b" \t\r\n\f,;()")
+
+
+def weight(text: bytes) -> int:
+    """How much a text says. Blank lines and lone brackets are everywhere, so to find one proves nothing."""
+    return len(essence(text).translate(None, b"[]{}"))
+
+
+def shared_length(old: Sequence[Any], new: Sequence[Any]) -> int:
+    """Of their common start. Halving leaves the comparing to C."""
+    low, high = 0, min(len(old), len(new))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if old[low:middle] == new[low:middle] else (low, middle - 1)
+    return low
+
+
+def anchors(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]]:
+    """The longest run of equal lines that keep their order, taken from the lines that occur once on each side if there
+    are any (a patience diff). Unlike difflib's search, it is never quadratic."""
+    import bisect
+
+    places: dict[bytes, tuple[list[int], list[int]]] = {line: ([], []) for line in set(old).intersection(new)}
+    for side, lines in enumerate((old, new)):
+        for number, line in enumerate(lines):
+            if line in places:
+                places[line][side].append(number)
+    pairs = [(a[0], b[0]) for a, b in places.values() if len(a) == len(b) == 1]
+    ends: list[int] = []
+    chains: list[Any] = [None]
+    for pair in sorted(pairs or (pair for a, b in places.values() for pair in zip(a, b))):
+        length = bisect.bisect(ends, pair[1])
+        ends[length : length + 1], chains[length + 1 : length + 2] = [pair[1]], [(pair, chains[length])]
+    found, link = [], chains[-1]
+    while link:
+        pair, link = link
+        found.append(pair)
+    return found[::-1]
+
+
+def unequal_spans(old: Sequence[bytes], new: Sequence[bytes], depth: int = 4) -> Iterator[tuple[int, int, int, int]]:
+    """Each `old[a:b]` that `new[c:d]` has replaced, in order."""
+    start = shared_length(old, new)
+    end = shared_length(old[start:][::-1], new[start:][::-1])
+    old, new = old[start : len(old) - end], new[start : len(new) - end]
+    found = anchors(old, new) if depth and old and new else []
+    if not found:
+        yield from [(start, start + len(old), start, start + len(new))] * bool(old or new)
+        return
+    for (i, j), (next_i, next_j) in zip([(-1, -1), *found], [*found, (len(old), len(new))]):
+        if next_i + next_j > i + j + 2:
+            for a, b, c, d in unequal_spans(old[i + 1 : next_i], new[j + 1 : next_j], depth - 1):
+                yield start + i + 1 + a, start + i + 1 + b, start + j + 1 + c, start + j + 1 + d
+
+
+def differences(old: bytes, new: bytes) -> list[Splice]:
+    """The common start and end are found as bytes, so that one edit to a large file splits only a few lines."""
+    if not (is_text(old) and is_text(new)):
+        return [Splice(0, len(old), new)] * (old != new)
+    start = old.rfind(b"\n", 0, shared_length(old, new)) + 1
+    tail = old[len(old) - shared_length(old[start:][::-1], new[start:][::-1]) :].partition(b"\n")[2]
+    before, after = (lines_of(text[start : len(text) - len(tail)]) for text in (old, new))
+    at = offsets_of(before, start)
+    return [Splice(at[a], at[b], b"".join(after[c:d])) for a, b, c, d in unequal_spans(before, after)]
+
+
+def reformatted_twins(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, int] | None:
+    """How many first lines of each say the same, if indent, spaces, quotes, trailing commas and wrapping are ignored."""
+    sides, counts, said = (old, new), [1, 1], [essence(old[0]), essence(new[0])]
+    while said[0] != said[1]:
+        short = int(len(said[1]) < len(said[0]))
+        if not (said[short] and said[1 - short].startswith(said[short])) or counts[short] == len(sides[short]):
+            return None
+        said[short] += essence(sides[short][counts[short]])
+        counts[short] += 1
+    for side, lines in enumerate(sides):  # the bracket that closes a wrapped call stands on a line of its own
+        while b")" in b"".join(rest := lines[counts[side] : counts[side] + 1]) and not essence(rest[0]):
+            counts[side] += 1
+    # Only wrapping adds or drops parentheses, and only a trailing comma means nothing.
+    noise = b" \t\r\n\f;" + b"()" * (counts[0] != counts[1])
+    exact = (b"".join(b"".join(lines[:count]).split()) for lines, count in zip(sides, counts))
+    texts = {re.sub(rb",(?=[)\]}]|$)", b"", text).translate(ONE_QUOTE, noise) for text in exact}
+    return (counts[0], counts[1]) if len(texts) == 1 else None
+
+
+def resembles(old: bytes, new: bytes) -> bool:
+    import difflib
+
+    matcher = difflib.SequenceMatcher(None, old.strip()[:200], new.strip()[:200], autojunk=False)
+    return matcher.quick_ratio() >= 0.6 and matcher.ratio() >= 0.6
+
+
+def classified(old: bytes, splice: Splice, is_adjusted: Callable[[bytes, bytes], bool] | None = None) -> list[Splice]:
+    """The splice in parts: what was only reformatted, what was adjusted, and what really changed."""
+    if not (is_text(old) and is_text(splice.text)):
+        return [splice]
+    before, after = lines_of(old[splice.start : splice.end]), lines_of(splice.text)
+    said, at = [essence(line)[:1] for line in after], offsets_of(before, splice.start)
+    parts, done, i, j = [], 0, 0, 0
+    tries = 50 * MAX_SEARCH  # a file that was rewritten whole has no twins to find
+    while i < len(before) and tries > 0:
+        near = range(j, min(j + MAX_SEARCH, len(after))) if before[i].strip() else range(0)
+        likely = [k for k in near if said[k] == essence(before[i])[:1]]
+        twins = ((k, reformatted_twins(before[i : i + MAX_SEARCH], after[k : k + MAX_SEARCH])) for k in likely)
+        found = next(((k, counts, REFORMATTED) for k, counts in twins if counts), None)
+        if is_adjusted and not found:
+            found = next(((k, (1, 1), ADJUSTED) for k in near[:4] if is_adjusted(before[i], after[k])), None)
+        if not found:
+            i, tries = i + 1, tries - 1
+            continue
+        k, (taken, given), kind = found
+        parts += [Splice(at[done], at[i], b"".join(after[j:k]))]
+        parts += [Splice(at[i], at[i + taken], b"".join(after[k : k + given]), kind)]
+        done = i = i + taken
+        j = k + given
+    parts.append(Splice(at[done], splice.end, b"".join(after[j:])))
+    return [part for part in parts if old[part.start : part.end] != part.text]
+
+
+def shifted(old: bytes, splice: Splice, low: int, high: int) -> Iterator[Splice]:
+    """Where lines repeat, an insertion or a removal gives the same text at several places between these bounds."""
+    inserts = splice.start == splice.end
+    for upwards in (False, True) if (inserts or not splice.text) and is_text(splice.text) else ():
+        start, end, text = splice.start, splice.end, splice.text or old[splice.start : splice.end]
+        for _ in range(MAX_SEARCH):
+            line = text[text.rfind(b"\n", 0, -1) + 1 :] if upwards else text[: text.find(b"\n") + 1]
+            beside = old[old.rfind(b"\n", 0, start - 1) + 1 : start] if upwards else old[end : end + len(line)]
+            step = -len(line) if upwards else len(line)
+            start, end = start + step, end + step
+            if line != beside or not text.endswith(b"\n") or start < low or end > high:
+                break
+            text = line + text[:step] if upwards else text[step:] + line
+            yield Splice(start, end, text if inserts else b"")
+
+
+def spliced(old: bytes, splices: Iterable[Splice]) -> bytes:
+    parts, at = [], 0
+    for splice in sorted(splices, key=lambda splice: (splice.start, splice.end)):
+        parts += [old[at : splice.start], splice.text]
+        at = max(at, splice.end)
+    return joined_lines([*parts, old[at:]])
+
+
+def joined_lines(parts: Iterable[bytes]) -> bytes:
+    """A last line with no end gets one when something comes to follow it."""
+    *most, last = [part for part in parts if part] or [b""]
+    end = b"\r\n" if most and b"\r\n" in most[0] else b"\n"
+    return b"".join([*(part if part.endswith((b"\n", b"\r")) else part + end for part in most), last])
+
+
+def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
+    """`present` with the changes from `base` to `wanted`, or None if both changed one line. `git merge-file` would
+    call changes that merely touch a conflict, and two entries at the top of a changelog are the commonest case."""
+    if present == base or wanted in (base, present):
+        return wanted if present == base else present
+    if not (base and all(map(is_text, (base, wanted, present)))):
         return None
-    except (OSError, OverflowError):
-        return Process(pid)
-
-
-def parse_proc(pid: int, line: str, boot: str) -> Process | None:
-    name, _, rest = line.partition("(")[2].rpartition(")")
-    fields = rest.split()
-    if len(fields) < 20:
-        return Process(pid)
-    return None if fields[0] in "ZX" else Process(pid, int(fields[1]), name, f"{boot}:{fields[19]}")
-
-
-def run_ps(pid: int) -> str:
-    return output_of(["/bin/ps", "-o", "ppid=,stat=,lstart=,comm=", "-p", str(pid)], {"LC_ALL": "C", "TZ": "UTC"}, 0.5)
-
-
-def parse_ps(pid: int, line: str) -> Process | None:
-    fields = line.split(None, 7)
-    if len(fields) < 8:
-        return Process(pid)
-    name = os.path.basename(fields[7].strip())
-    return None if fields[1].startswith("Z") else Process(pid, int(fields[0]), name, " ".join(fields[2:7]))
-
-
-def windows_library(name: str) -> Any:
-    import ctypes
-
-    return vars(ctypes)["WinDLL"](name)
-
-
-def windows_process(pid: int) -> Process | None:
-    """`os.kill(pid, 0)` would not probe the process there: it would signal it."""
-    import ctypes
-
-    kernel = windows_library("kernel32")
-    kernel.OpenProcess.restype = ctypes.c_void_p
-    handle = ctypes.c_void_p(kernel.OpenProcess(0x1000, False, pid))  # PROCESS_QUERY_LIMITED_INFORMATION
-    if not handle:
-        return None if kernel.GetLastError() == 87 else Process(pid)  # ERROR_INVALID_PARAMETER: no such process
-    code, size, name = ctypes.c_ulong(259), ctypes.c_ulong(1024), ctypes.create_unicode_buffer(1024)
-    times, basics = [ctypes.c_uint64() for _ in range(4)], (ctypes.c_size_t * 6)()
-    kernel.GetExitCodeProcess(handle, ctypes.pointer(code))
-    kernel.GetProcessTimes(handle, *map(ctypes.pointer, times))
-    kernel.QueryFullProcessImageNameW(handle, 0, name, ctypes.pointer(size))
-    windows_library("ntdll").NtQueryInformationProcess(handle, 0, basics, ctypes.sizeof(basics), None)
-    kernel.CloseHandle(handle)
-    if code.value != 259:  # STILL_ACTIVE
-        return None
-    return Process(pid, basics[5], name.value.rpartition("\\")[2].lower(), str(times[0].value or ""))
-
-
-def this_place() -> str:
-    """A pid means something only on its machine, in its namespace."""
-    if sys.platform == "win32":
-        machine = os.environ.get("COMPUTERNAME", "")
-    else:
-        machine = os.uname().nodename
-    namespace = os.readlink("/proc/self/ns/pid") if os.path.exists("/proc/self/ns/pid") else ""
-    return f"{machine} {read_text('/etc/machine-id')[:8]} {namespace}"
-
-
-def ancestors() -> Iterator[Process]:
-    process = process_of(os.getppid())
-    for _ in range(20):
-        if not process or process.pid <= 1:
-            return
-        yield process
-        process = process_of(process.parent) if process.parent else None
+    later = [part for splice in differences(base, present) for part in classified(base, splice)]
+    chosen = []
+    for splice in differences(base, wanted):
+        said, old = essence(splice.text), base[splice.start : splice.end]
+        rivals = [other for other in later if splice.start < other.end != other.start < splice.end]
+        if weight(said) and essence(present).count(said) > essence(base).count(said):
+            continue  # it is there already
+        if any(other.kind == CHANGED for other in rivals):
+            if splice.text or any(other.text for other in rivals) or present.count(old) >= base.count(old):
+                return None
+            continue  # it is gone already
+        later = [other for other in later if other not in rivals]  # mere formatting gives way
+        chosen.append(splice)
+    return spliced(base, chosen + later)
 
 
 # ======================================================================================================================
-# Records: what the ledger holds. Order is told by ticks of one counter, never by the clock, which may jump.
+# Weaves: whose each line is. No input or output.
+#
+# A weave is every line that a file has had lately, in order, each marked with the change that brought it, the change
+# that took it away, and whether it is in the file and in HEAD. Everything else follows from flipping those marks: an
+# actor's commit is HEAD with its lines flipped, and its undo is the file with its lines flipped.
 # ======================================================================================================================
 
-FORMAT = 1  # of the ledger and of rescue manifests; a change to a record below needs a new one, and a migration
-RUNNING = 1 << 62  # the end, by the disk's clock, of a call that has not ended
+NOBODY = 0  # in place of an actor: the person, or any other writer that is not known
+
+# What sets a change apart from one that a call named and made.
+SCRIPTED, PROBABLE, COSMETIC, MOVED = "scripted", "probable", "cosmetic", "moved"
+FOUND = 1  # the tick of what a file held when it was first looked at
+
+MAX_HISTORY = 300  # pieces of a weave that are neither in the file nor in HEAD
+MAX_HISTORY_SIZE = MB  # of those pieces; ones that are still someone's to commit get MAX_COPY
+
+
+class Change:
+    """Some lines that one step put in the place of others."""
+
+    __slots__ = ("actor", "kind", "tick")
+
+    def __init__(self, actor: int, tick: int, kind: str = "") -> None:
+        self.actor, self.tick, self.kind = actor, tick, kind
+
+
+class Piece:
+    """Neighbouring lines with one history. A piece that is gone without `died` was undone; one that is here with
+    `died` came back. `past` says that its removal was committed."""
+
+    __slots__ = ("born", "died", "head", "here", "past", "safe", "text", "undid", "was")
+
+    def __init__(self, text: bytes, born: Change, here: bool, head: bool) -> None:
+        self.text, self.born, self.here, self.head = text, born, here, head
+        self.died: Change | None = None
+        self.past = False
+        # These three are not stored. They say what the present step did.
+        self.was = here
+        self.undid: Change | None = None
+        self.safe = False  # what it undid is in a commit
+
+    def with_text(self, text: bytes) -> Piece:
+        piece = Piece(text, self.born, self.here, self.head)
+        piece.died, piece.past, piece.was, piece.undid, piece.safe = self.marks()[3:]
+        return piece
+
+    def marks(self) -> tuple[Change, bool, bool, Change | None, bool, bool, Change | None, bool]:
+        return self.born, self.here, self.head, self.died, self.past, self.was, self.undid, self.safe
+
+    def added_by(self) -> Change | None:
+        """The uncommitted change that adds it. Lines that a peer has built on are still their writer's to commit."""
+        built_on = self.died is not None and self.died.actor not in (NOBODY, self.born.actor)
+        return self.born if not (self.head or self.past) and (self.here or built_on) else None
+
+    def removed_by(self) -> Change | None:
+        """The uncommitted change that removes it."""
+        died = None if self.here or self.past else self.died
+        return died if died and (self.head or died.actor != self.born.actor) else None
+
+    def flip(self, harms: bool = True) -> None:
+        if harms and self.here == self.was and not self.undid:
+            self.undid = self.born if self.here else self.died
+            self.safe = self.past or (self.here and self.head)
+        self.here = not self.here
+
+
+class Step:
+    """Who turned one version of a file into the next, and how."""
+
+    def __init__(self, actor: int, tick: int, how: str) -> None:
+        self.actor, self.tick, self.how = actor, tick, how
+        self.seen = 0  # the tick of the version that it last read
+        self.began = 0  # and that of its session's start
+        self.removes = False  # it leaves no file
+        self.quotes = False  # it is an edit that quotes the lines that it changes
+        self.deliberate = False  # it knew the whole of what it changed, so it brings nobody's lines back by chance
+
+    def has_seen(self, change: Change) -> bool:
+        return self.how != REVERT and (self.quotes or change.actor == self.actor or change.tick <= self.seen)
+
+    def may_predate(self, piece: Piece) -> bool:
+        """Whether the step may have been made from a copy that is older than the piece."""
+        change = piece.born
+        if self.has_seen(change) or change.tick == FOUND or change.kind in (COSMETIC, MOVED):
+            return False
+        if piece.head:  # only a stale copy loses what is committed: git's own checkouts and merges do not
+            return self.how == REPLACE and change.tick > self.began
+        return self.how in (REPLACE, REVERT, SCRIPT)
+
+    def may_bring_back(self, piece: Piece, text: bytes = b"") -> bool:
+        """Whether lines of `text` that equal the absent piece are that piece, and not look-alikes."""
+        ours = self.actor in (piece.born.actor, (piece.died or piece.born).actor) and not piece.past
+        puts_back = piece.head and (not piece.died or text in piece.text)
+        return not (piece.here or piece.was) and (ours or puts_back or not self.deliberate)
+
+
+def text_of(pieces: Iterable[Piece], side: str = "here") -> bytes:
+    return b"".join([piece.text for piece in pieces if getattr(piece, side)])
+
+
+def coalesce(pieces: list[Piece]) -> None:
+    result: list[Piece] = []
+    for _, group in itertools.groupby(pieces, Piece.marks):
+        run = list(group)
+        is_whole = len(run) > 1 and all(piece.text.endswith(b"\n") and is_text(piece.text) for piece in run)
+        result += [run[0].with_text(b"".join(piece.text for piece in run))] if is_whole else run
+    pieces[:] = result
+
+
+def cut(pieces: list[Piece], side: str, splices: Sequence[Splice]) -> dict[int, int]:
+    """Splits the pieces at the ends of the splices. Returns, for each such offset, the index just after it."""
+    wanted = sorted({offset for splice in splices for offset in (splice.start, splice.end)}, reverse=True)
+    result: list[Piece] = []
+    places, at = {0: 0}, 0
+    for piece in pieces:
+        if getattr(piece, side):
+            start, end = at, at + len(piece.text)
+            while wanted and wanted[-1] < end:
+                if (offset := wanted.pop()) > at:
+                    result.append(piece.with_text(piece.text[at - start : offset - start]))
+                    places[offset], at = len(result), offset
+            piece = piece.with_text(piece.text[at - start :]) if at > start else piece
+            places[end], at = len(result) + 1, end
+        result.append(piece)
+    pieces[:] = result
+    return places
+
+
+def placed(pieces: list[Piece], side: str, new: bytes, is_likely: Callable[[Piece], bool]) -> list[Splice]:
+    """The differences, each slid to where it splits nobody's block and flips the likeliest pieces."""
+    import bisect
+
+    old = text_of(pieces, side)
+    splices = differences(old, new)
+    starts = offsets_of(piece.text if getattr(piece, side) else b"" for piece in pieces)
+
+    def doubt(splice: Splice) -> tuple[int, int]:
+        around = range(
+            bisect.bisect_left(starts, splice.start, 1) - 1, bisect.bisect(starts, splice.end, 0, len(pieces))
+        )
+        splits = flips = 0
+        for number in around:
+            piece, start, end = pieces[number], starts[number], starts[number + 1]
+            splits += bool(piece.added_by()) * ((start < splice.start < end) + (start < splice.end < end))
+            taken = min(end, splice.end) - max(start, splice.start)
+            returns = start == end and splice.text and (piece.text in splice.text or splice.text in piece.text)
+            flips += (
+                -(taken or bool(returns)) if is_likely(piece) else taken * (piece.here != piece.head or side == "head")
+            )
+        return splits, flips
+
+    for number, splice in enumerate(splices):
+        low = splices[number - 1].end if number else 0
+        high = splices[number + 1].start if number + 1 < len(splices) else len(old)
+        if others := list(shifted(old, splice, low, high)):
+            splices[number] = min([splice, *others], key=doubt)
+    return splices
+
+
+def regions(pieces: list[Piece], side: str, splices: Sequence[Splice]) -> Iterator[tuple[Splice, slice]]:
+    """For each splice, the pieces that it replaces and the absent ones beside them. The last comes first, so that the
+    caller can put others in their place."""
+    places = cut(pieces, side, splices)
+    for splice in reversed(splices):
+        start, stop = places[splice.start], places[splice.end]
+        while stop < len(pieces) and not getattr(pieces[stop], side):
+            stop += 1
+        yield splice, slice(start, stop)
+
+
+def find_returning(region: Sequence[Piece], text: bytes, candidates: list[Piece], side: str) -> list[tuple[Piece, int]]:
+    """The region line by line, each with the number of the line of `text` that it comes back as, or -1."""
+    lines = lines_of(text)
+    starts = offsets_of(lines)
+    numbers = {offset: number for number, offset in enumerate(starts)}
+    flat = [(piece, line) for piece in region for line in lines_of(piece.text)]
+    first_line = {piece: at for at, (piece, _) in reversed(list(enumerate(flat)))}
+    pairs = {-1: -1, len(flat): len(lines)}
+    # First whole pieces, those that say most before the others.
+    for piece in sorted(candidates, key=lambda p: (-weight(p.text), not (p.here or p.head), -p.born.tick))[
+        :MAX_HISTORY
+    ]:
+        at = first_line[piece]
+        low = starts[pairs[max(n for n in pairs if n < at)] + 1]
+        found = (b"\n" + text).find(b"\n" + piece.text, low, starts[pairs[min(n for n in pairs if n > at)]] + 1)
+        if weight(piece.text) and found in numbers and found + len(piece.text) in numbers:
+            pairs.update(enumerate(range(numbers[found], numbers[found + len(piece.text)]), at))
+    # Then single lines, which are equal by chance unless they explain all that is left or most of a committed piece.
+    known, may_return = sorted(pairs.items()), set(candidates)
+    for (i, j), (next_i, next_j) in zip(known, known[1:]):
+        free = [at for at in range(i + 1, next_i) if flat[at][0] in may_return] if next_j > j + 1 else []
+        equal = equal_lines([flat[at][1] for at in free], lines[j + 1 : next_j]) if free else []
+        said = dict.fromkeys((flat[at][0] for at in free), 0)
+        for a, _ in equal:
+            said[flat[free[a]][0]] += weight(flat[free[a]][1])
+        most = {p for p, count in said.items() if (side == "head" or p.head) and 2 * count > weight(p.text)}
+        pairs.update((free[a], j + 1 + b) for a, b in equal if len(equal) == next_j - j - 1 or flat[free[a]][0] in most)
+    return [(piece.with_text(line), pairs.get(at, -1)) for at, (piece, line) in enumerate(flat)]
+
+
+def equal_lines(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]]:
+    pairs: list[tuple[int, int]] = []
+    i = j = 0
+    for a, b, c, d in [*unequal_spans(old, new), (len(old), 0, len(new), 0)]:
+        pairs += zip(range(i, a), range(j, c))
+        i, j = b, d
+    return pairs
+
+
+def interleave(
+    pieces: list[Piece], where: slice, side: str, new: Piece, may_return: Callable[[Piece], bool]
+) -> tuple[list[Piece], list[Piece], list[Piece]]:
+    """Fits the text of `new` into a region. Returns the pieces that go, those that come back, and those that are new."""
+    region, lines = pieces[where], lines_of(new.text)
+    wanted = set(lines)
+    candidates = [piece for piece in region if may_return(piece) and not wanted.isdisjoint(lines_of(piece.text))]
+    numbered = find_returning(region, new.text, candidates, side) if candidates else [(piece, -1) for piece in region]
+    follows = pieces[where.stop].born if where.stop < len(pieces) else None
+    going = [piece for piece, _ in numbered if getattr(piece, side)]
+    result: list[Piece] = []
+    made, done, spot = [], 0, 0
+    for piece, number in [*numbered, (new, len(lines))]:
+        if number > done:
+            made.append(new.with_text(b"".join(lines[done:number])))
+            result.insert(spot, made[-1])
+        result.append(piece)
+        done = max(done, number + 1)
+        # New lines go right after those that they replace. An insertion passes what is absent, unless it would land
+        # between what a change removed and what it added.
+        if number >= 0 or getattr(piece, side) or not (going or (piece.died or piece) is follows):
+            spot = len(result)
+    pieces[where] = result[:-1]
+    return going, [piece for piece, number in numbered if number >= 0], made
+
+
+def undo_changes(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -> None:
+    """As if those uncommitted changes had never been made."""
+    for piece in pieces:
+        added, removed = piece.added_by(), piece.removed_by()
+        if added and is_chosen(added):
+            if piece.here:
+                piece.flip()
+            piece.died = None
+        elif removed and is_chosen(removed):
+            piece.flip()
+
+
+def undo_forgotten(pieces: list[Piece], splices: Sequence[Splice], step: Step) -> bool:
+    """A stale copy lacks whole changes. A plain diff would pair their lines with look-alikes of the writer's own, so
+    they are undone first, and what then still differs is the writer's. Returns whether there were any."""
+    places = cut(pieces, "here", splices)
+    changed = [splice for splice in splices if splice.kind == CHANGED]
+    written = {essence(line) for splice in changed for line in lines_of(splice.text)}
+    missing = {piece for splice in changed for piece in pieces[places[splice.start] : places[splice.end]] if piece.here}
+    members: dict[Change, list[Piece]] = {}
+    for piece in pieces:
+        for change in {piece.born, piece.died or piece.born}:
+            members.setdefault(change, []).append(piece)
+    found = False
+    for change in sorted(members, key=lambda change: -change.tick):
+        brought = [p for p in members[change] if p.born is change and p.here and step.may_predate(p)]
+        gone = [p for p in brought if p in missing and not written.issuperset(map(essence, lines_of(p.text)))]
+        lost, whole = (sum(weight(piece.text) for piece in some) for some in (gone, brought))
+        # A script or a person may have worked on the present version. Then most of the change is still there.
+        if not lost or (step.how != REPLACE and 2 * lost <= whole):
+            continue
+        found = True
+        for piece in members[change]:
+            if piece in brought:
+                piece.flip()
+                piece.died = None
+            elif piece.died is change and not piece.here:
+                piece.flip()
+                missing.add(piece)
+    coalesce(pieces)
+    return found
+
+
+def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
+    def is_likely(piece: Piece) -> bool:
+        own = piece.born.actor == step.actor and not piece.head
+        return own or step.may_predate(piece) if piece.here else step.may_bring_back(piece)
+
+    def is_adjusted(before: bytes, after: bytes) -> bool:
+        return before in adjustable and essence(after) not in earlier and resembles(before, after)
+
+    # A line that the person touched up stays its writer's, unless it is back as it was.
+    adjustable = {line for p in pieces if not step.actor and p.born.actor and p.added_by() for line in lines_of(p.text)}
+    earlier = {essence(line) for piece in pieces if adjustable and not piece.here for line in lines_of(piece.text)}
+    old, splices = text_of(pieces), placed(pieces, "here", new, is_likely)
+    return [part for splice in splices for part in classified(old, splice, is_adjusted if adjustable else None)]
+
+
+def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) -> None:
+    change = Change(step.actor, step.tick, SCRIPTED if step.how == SCRIPT else "")
+    new = Piece(splice.text, change, here=True, head=False)
+    new.was = False
+    above = [piece for piece in pieces[max(0, where.start - 1) : where.start] if piece.here]
+    going, back, made = interleave(pieces, where, "here", new, lambda piece: step.may_bring_back(piece, splice.text))
+    spacing = not step.quotes and step.how != REPLACE and not any(p.text.strip() for p in going + made + back)
+    harms = splice.kind == CHANGED and not spacing
+    owners = [piece.born for piece in going or above if piece.added_by()]
+    if owners and not harms:  # formatting changes no owner
+        change = max(owners, key=lambda owner: owner.tick)
+    elif splice.kind == REFORMATTED or spacing:
+        change.kind = COSMETIC
+    for piece in made:
+        piece.born = change
+    for piece in back:
+        piece.flip(harms and step.how != RESTORE)
+    for piece in going:
+        # A removal that was undone and is made again, as by `git stash pop`, is its first maker's.
+        redone = piece.died and piece.was and not step.deliberate and (step.how == RESTORE or not made)
+        if harms and piece.born.kind == COSMETIC and not piece.head:
+            piece.born.actor = step.actor  # or the line that was reformatted could be committed beside this one
+        piece.flip(harms and not redone)
+        piece.died = piece.died if redone else change
+
+
+def trace_moved_lines(pieces: list[Piece], step: Step) -> None:
+    """Lines that turn up at another place in the file, as after an import sorter or a restore, keep their writer."""
+    absent = [p for p in pieces if not (p.here or p.head or p.past) and p.born.actor != step.actor and weight(p.text)]
+    absent = [piece for piece in absent if piece.was or not (piece.died or step.deliberate)]
+    new = {piece for piece in pieces if piece.here and piece.born.tick == step.tick} if absent else set()
+    if not new:
+        return
+    pieces[:] = [part for p in pieces for part in (map(p.with_text, lines_of(p.text)) if p in new else [p])]
+    free: dict[bytes, list[int]] = {}
+    for number, piece in enumerate(pieces):
+        if piece.here and piece.born.tick == step.tick:
+            free.setdefault(essence(piece.text), []).append(number)
+    moved = set()
+    for piece in absent:
+        lines = [essence(line) for line in lines_of(piece.text)]
+        if not all(free.get(line) for line in lines if weight(line)):
+            continue
+        at = min(free[line][0] - number for number, line in enumerate(lines) if weight(line))
+        for number, line in enumerate(lines):  # the same place in the block if it is whole, or else any
+            places = free.get(line, [])
+            for place in [at + number] if at + number in places[:MAX_SEARCH] else places[: bool(weight(line))]:
+                pieces[place].born = piece.born
+                places.remove(place)
+        moved.add(piece)
+    pieces[:] = [piece for piece in pieces if piece not in moved]
+
+
+def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
+    """Makes the pieces that are here spell `new`."""
+    if new == text_of(pieces):
+        return
+    if step.how == UNDO and new == without_work(pieces, is_undoable(pieces, step.actor)):
+        undo_changes(pieces, is_undoable(pieces, step.actor))
+    elif step.removes or new == text_of(pieces, "head"):
+        undo_changes(pieces, lambda change: True)
+    splices = splices_for(pieces, new, step)
+    if step.how in (REPLACE, REVERT, SCRIPT) and undo_forgotten(pieces, splices, step):
+        splices = splices_for(pieces, new, step)
+    for splice, where in regions(pieces, "here", splices):
+        apply_splice(pieces, splice, where, step)
+    trace_moved_lines(pieces, step)
+    # A peer's change of which nothing is left, with nothing new in its place, was undone and not built on.
+    standing = {piece.born if piece.here else piece.died for piece in pieces if not piece.was or piece.here}
+    for piece in pieces:
+        if piece.undid is piece.born and piece.added_by() and standing.isdisjoint((piece.born, piece.died)):
+            piece.died = None
+
+
+def is_committed_with(piece: Piece, is_chosen: Callable[[Change], bool]) -> bool:
+    """Whether a commit of the chosen changes has this piece. A difference that nobody made counts as NOBODY's."""
+    added, removed, stray = piece.added_by(), piece.removed_by(), Change(NOBODY, FOUND)
+    if piece.head:
+        return piece.here or not is_chosen(removed or stray)
+    return bool(added or piece.here) and is_chosen(added or stray) and not (removed and is_chosen(removed))
+
+
+def with_work(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -> bytes:
+    """HEAD with those changes."""
+    return joined_lines(piece.text for piece in pieces if is_committed_with(piece, is_chosen))
+
+
+def without_work(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -> bytes:
+    """The file without those changes."""
+    copies = [piece.with_text(piece.text) for piece in pieces]
+    undo_changes(copies, is_chosen)
+    return joined_lines(piece.text for piece in copies if piece.here)
+
+
+def is_undoable(pieces: Iterable[Piece], actor: int) -> Callable[[Change], bool]:
+    """The actor's changes, except those that a peer has built on."""
+    under = {piece.born for piece in pieces if piece.added_by() and not piece.here}
+    return lambda change: change.actor == actor and change not in under
+
+
+def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[int]:
+    """Makes the pieces in HEAD spell `new`, and returns the actors whose work that took in. What HEAD has and the file
+    never had was removed by `found`."""
+    if new == text_of(pieces, "head"):
+        return set()
+    flipped = [piece for piece in pieces if piece.here != piece.head] if new == text_of(pieces) else None
+    for actor in {change.actor for p in pieces for change in (p.added_by(), p.removed_by()) if change and not flipped}:
+        for group in ({actor}, {actor, NOBODY}):  # most commits hold just one actor's work, and those need no guessing
+            is_chosen = functools.partial(lambda group, change: change.actor in group, group)
+            if not flipped and new == with_work(pieces, is_chosen):
+                flipped = [piece for piece in pieces if piece.head != is_committed_with(piece, is_chosen)]
+    settled = set(mark_committed(flipped or []))
+    for splice, where in regions(pieces, "head", placed(pieces, "head", new, lambda piece: piece.here != piece.head)):
+        stranger = Piece(splice.text, found or Change(NOBODY, FOUND), here=False, head=True)
+        stranger.died = found
+        going, back, _ = interleave(pieces, where, "head", stranger, lambda piece: not piece.head)
+        settled.update(mark_committed(going + back))
+    is_clean = new == text_of(pieces)
+    for piece in sorted(pieces, key=lambda piece: -piece.born.tick):  # what a committed change replaced is history
+        if (
+            piece.died
+            and not (piece.here or piece.head)
+            and (is_clean or piece.died in settled or piece.born in settled)
+        ):
+            settled.update([piece.born] if piece.added_by() else [])
+            piece.past = True
+    return {change.actor for change in settled}
+
+
+def mark_committed(pieces: Iterable[Piece]) -> Iterator[Change]:
+    """Flips the pieces in HEAD, and yields the changes that this commits."""
+    for piece in pieces:
+        change = piece.removed_by() if piece.head else piece.added_by()
+        piece.head = not piece.head
+        piece.past = not (piece.head or piece.here)
+        piece.safe = piece.safe or piece.head == piece.was
+        yield from [change] if change else []
+
+
+def prune(pieces: list[Piece], found: Change) -> None:
+    """Keeps a weave within a fixed margin of the file and HEAD, however often the file is edited."""
+    absent = [piece for piece in pieces if not (piece.here or piece.head)]
+    absent.sort(key=lambda piece: (not piece.was, not piece.added_by(), -(piece.died or piece.born).tick))
+    size, spare = 0, set()
+    for number, piece in enumerate(absent):
+        size += len(piece.text)
+        has_room = size < MAX_COPY if piece.added_by() else size < MAX_HISTORY_SIZE and number < MAX_HISTORY
+        spare.update([] if piece.was or has_room else [piece])
+    committed = sorted((piece for piece in pieces if piece.here and piece.head), key=lambda piece: -piece.born.tick)
+    for piece in committed[MAX_HISTORY:]:
+        piece.born, piece.died = found, None
+    pieces[:] = [piece for piece in pieces if piece not in spare]
+    coalesce(pieces)
+
+
+class Weave:
+    """Two strands of pieces: the file's mode, which also says whether it exists, and its lines."""
+
+    def __init__(self, content: Content, found: Change) -> None:
+        self.found = found
+        self.strands = [[Piece(text, found, here=True, head=True)] * bool(text) for text in content]
+
+    @classmethod
+    def loaded(cls, data: bytes, heir_of: Callable[[int], int]) -> Weave:
+        at = data.index(b"\n") + 1
+        listed_changes, *strands = json.loads(data[:at])
+        changes = [Change(heir_of(actor), tick, kind) for actor, tick, kind in listed_changes]
+        weave = cls((b"", b""), changes[0])
+        for pieces, rows in zip(weave.strands, strands):
+            for size, born, died, here, head, past in rows:
+                piece = Piece(data[at : at + size], changes[born], bool(here), bool(head))
+                piece.died, piece.past, at = changes[died] if died >= 0 else None, bool(past), at + size
+                pieces.append(piece)
+        if at != len(data):
+            raise ValueError("a weave that was cut short")
+        return weave
+
+    def dumped(self) -> bytes:
+        """A line of JSON that lists the changes and the pieces, and then the text of the pieces."""
+        numbers = {self.found: 0}
+
+        def number(change: Change | None) -> int:
+            return numbers.setdefault(change, len(numbers)) if change else -1
+
+        for pieces in self.strands:
+            prune(pieces, self.found)
+        rows = [
+            [(len(p.text), number(p.born), number(p.died), +p.here, +p.head, +p.past) for p in s] for s in self.strands
+        ]
+        header = json.dumps([[(c.actor, c.tick, c.kind) for c in numbers], *rows], separators=(",", ":"))
+        return b"".join([header.encode(), b"\n", *(piece.text for piece in self.pieces())])
+
+    def pieces(self) -> list[Piece]:
+        return self.strands[0] + self.strands[1]
+
+    def content(self, side: str = "here") -> Content:
+        return text_of(self.strands[0], side), text_of(self.strands[1], side)
+
+    def spelled(self, spell: Callable[[list[Piece]], bytes]) -> Content:
+        """Lines need a file to stand in, even when it was somebody else who made it."""
+        mode, text = map(spell, self.strands)
+        return mode[-6:] or (self.content()[0] or PLAIN_FILE) * bool(text), text
+
+    def take_step(self, content: Content, step: Step) -> None:
+        step.removes = content[0] == NO_FILE
+        for pieces, new in zip(self.strands, content):
+            weave_in(pieces, new, step)
+
+    def take_commit(self, content: Content, is_first: bool = False) -> set[int]:
+        mode, text = content
+        # With git's autocrlf, HEAD has bare line ends for a file that has CRLF.
+        ends = {b"\r\n" in known for known in (self.content()[1], self.content("head")[1]) if b"\n" in known}
+        if ends == {True} and is_text(text) and b"\r" not in text:
+            text = text.replace(b"\n", b"\r\n")
+        found = self.found if is_first else None
+        return follow_commit(self.strands[0], mode, found) | follow_commit(self.strands[1], text, found)
+
+    def move(self, mover: Change) -> None:
+        """At a new name nothing is committed. What was is the mover's to commit, and the rest builds on that."""
+        for pieces in self.strands:
+            pieces[:] = [piece for piece in pieces if piece.here or piece.added_by() or piece.removed_by()]
+            for piece in pieces:
+                piece.born = mover if piece.head or piece.past else piece.born
+                piece.head = piece.past = False
+
+    def harmed(self, step: Step) -> dict[int, list[Piece]]:
+        """For each actor, the pieces in which the step undid or changed its work, or its unseen committed lines."""
+        harmed: dict[int, list[Piece]] = {}
+        for piece in self.pieces():
+            change = piece.undid
+            if change and (piece.here != piece.was or (not piece.here and piece.died and piece.died.tick == step.tick)):
+                is_stale = step.how == REPLACE and not step.has_seen(change) and change.tick > step.began
+                if is_stale or not piece.safe:
+                    harmed.setdefault(change.actor, []).append(piece)
+        return {a: some for a, some in harmed.items() if any(p.undid and p.undid.kind != COSMETIC for p in some)}
+
+    def adopt_strays(self, step: Step, harmed: Iterable[Piece]) -> None:
+        """To take back a committed change on purpose is new work, and the step's own."""
+        spared, change = set(harmed), Change(step.actor, step.tick)
+        for piece in self.pieces():
+            is_stray = piece.was != piece.here != piece.head and not (piece.added_by() or piece.removed_by())
+            if is_stray and piece not in spared:
+                piece.born, piece.died = (change, None) if piece.here else (piece.born, change)
+                piece.past = False
+
+    def mended(self, harmed: Sequence[Piece], step: Step) -> Content:
+        """The file with those pieces as they were, and without the parts of the step that hit them. If next to nothing
+        survived the step, none of it can stay."""
+        before = [piece for piece in self.strands[1] if piece.was]
+        if 10 * sum(len(piece.text) for piece in before if piece.here) <= sum(len(piece.text) for piece in before):
+            return self.content("was")
+        hit = set(harmed)
+        blows = {piece.died for piece in hit if not piece.here and piece.died and piece.died.tick == step.tick}
+
+        def stands(piece: Piece) -> bool:
+            return piece.was if piece in hit or piece.born in blows or piece.died in blows else piece.here
+
+        return self.spelled(lambda pieces: joined_lines(piece.text for piece in pieces if stands(piece)))
+
+    def tally(self) -> dict[int, list[int]]:
+        """For each writer with uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
+        counts: dict[int, list[int]] = {}
+        for is_line, pieces in enumerate(self.strands):
+            for piece in pieces:
+                for side, change in enumerate(
+                    () if piece.here and piece.head else (piece.added_by(), piece.removed_by())
+                ):
+                    if change:
+                        count = counts.setdefault(change.actor, [0, 0, 0])
+                        count[side] += is_line * len(lines_of(piece.text))
+                        count[2] += change.kind != COSMETIC
+        return counts
+
+    def steps_within(self, lines: range, since: int, reader: int) -> dict[int, bool]:
+        """For each later step of another actor, whether all of its changes touch these lines."""
+        steps: dict[int, bool] = {}
+        for piece, span in zip(self.strands[1], self.line_numbers(self.strands[1])):
+            change = piece.born if piece.here else piece.died
+            if change and change.tick > max(since, FOUND) and change.actor != reader:
+                steps[change.tick] = (
+                    steps.get(change.tick, True) and span.start <= lines.stop and lines.start < span.stop
+                )
+        return steps
+
+    def line_numbers(self, chosen: Iterable[Piece]) -> list[range]:
+        """Where those pieces stood before the step. One that was absent counts as the line after it."""
+        wanted, spans, at = set(chosen), [], 1
+        for piece in self.strands[1]:
+            count = len(lines_of(piece.text)) * piece.was
+            spans += [range(at, at + max(count, 1))] * (piece in wanted)
+            at += count
+        return spans
+
+
+# ======================================================================================================================
+# Ledger: one SQLite file for every session of a user, its records, and the log. All SQL is here.
+# ======================================================================================================================
+
+FORMAT = 2  # of the ledger, the weaves and rescue manifests; a change to one needs a new number, and a migration
 
 
 class Row:
-    """A subclass's annotated fields are its columns."""
+    """A subclass's annotated fields are its columns, of which `keys` identify it. None holds any text of a file."""
 
-    table = ""
     keys = ""
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
 
-    def identity(self) -> list[Any]:
-        return [getattr(self, column) for column in self.keys.split(", ")]
-
 
 class State(Row):
-    table, keys = "state", "id"
+    keys = "id"
     id: int = 0
     tick: int = 0
     swept: float = 0
@@ -4129,11 +4678,12 @@ class State(Row):
 class Actor(Row):
     """A session, one of its subagents, or the person at a terminal."""
 
-    table, keys = "actors", "id"
+    keys = "id"
     id: int = 0  # the tick at which it began
     session: str = ""
     agent: str = ""
     parent: int = 0
+    heir: int = 0  # who has its lines now that it has stopped
     host: str = ""
     pid: int = 0
     place: str = ""
@@ -4141,6 +4691,7 @@ class Actor(Row):
     name: str = ""
     card: str = ""  # the host's file that holds its current name
     alias: str = ""  # COLLISION_GUARD_SESSION in its environment
+    nickname: str = ""  # what a subagent was named when it was started
     origin: str = ""  # the folder that it started in
     cwd: str = ""
     checkout: str = ""
@@ -4148,11 +4699,10 @@ class Actor(Row):
     at: float = 0  # last heard from
     fate: str = ""  # "ended" or "crashed"
     batches: int = 0  # its host has been seen to mark the end of a batch
-    cursor: int = 0  # the tick of the work that was last looked at in rotation
 
 
 class Claim(Row):
-    table, keys = "claims", "key, actor"
+    keys = "key, actor"
     key: str = ""
     actor: int = 0
     path: str = ""
@@ -4162,132 +4712,147 @@ class Claim(Row):
     until: float = 0
     why: str = ""
     manual: int = 0
-    firm: int = 0  # 0 while it is only a reservation
+    confirmed: int = 0  # 0 while it is only a reservation
+
+
+class File(Row):
+    """A file that is followed, as it was when it was last looked at."""
+
+    keys = "key"
+    key: str = ""
+    path: str = ""
+    checkout: str = ""
+    twin: str = ""  # the same in every worktree of a repository
+    stamp: str = ""
+    digest: str = ""
+    permissions: int = 0o644
+    weave: str = ""  # a name in versions/
+    size: int = 0  # of that
+    tick: int = 0  # of its last step
+    position: str = ""  # of HEAD, when the weave was begun or last compared with it
+    verified: int = 0  # git has been asked what HEAD holds; until then, the version that was found stands for that
+    private: int = 0  # it is outside any checkout, or git ignores it
+    dirty: int = 0  # an actor has uncommitted work in it
+    is_new: int = 0  # it was made while it was followed
+    at: float = 0
+    until: float = 0
+
+
+class Work(Row):
+    """What an actor has uncommitted in a file. It is a summary of the weave, written anew with it."""
+
+    keys = "key, actor"
+    key: str = ""
+    actor: int = 0
+    path: str = ""
+    checkout: str = ""
+    added: int = 0
+    removed: int = 0
+    matters: int = 1  # it is more than formatting
+    private: int = 0
+    mark: int = 0  # the same for as long as there is any
+    at: float = 0
 
 
 class View(Row):
     """What an actor last knew of a file."""
 
-    table, keys = "views", "key, actor"
+    keys = "key, actor"
     key: str = ""
     actor: int = 0
     path: str = ""
-    read: int = 0
+    seen: int = 0  # the tick of the last version that it read or replaced
+    glimpsed: str = ""  # the ticks of later steps that it has read in parts
+    digest: str = ""  # of that version
     wrote: int = 0
     at: float = 0
-    stamp: str = ""
-    digest: str = ""
-    unread: str = ""  # OUTSIDE if its last write kept an unread change with no hook; QUIET if it may have
 
 
-class Work(Row):
-    """An actor's last written version of a file. It is open until it is known to be committed or lost."""
+class OpenCall(Row):
+    """A call that is running, or one that was denied a moment ago."""
 
-    table, keys = "work", "key, actor"
-    key: str = ""
-    actor: int = 0
-    path: str = ""
-    checkout: str = ""
-    twin: str = ""  # the same in every worktree of a repository
-    open: int = 1
-    mark: int = 0  # the same for as long as it stays open
-    tick: int = 0
-    at: float = 0
-    written: int = 0  # by the disk's clock
-    stamp: str = ""  # of the file when it was last looked at
-    digest: str = ""
-    earlier: str = ""  # digests from before the actor's writes, the first one first
-    added: str = ""  # some words that the last edit brought in
-    removed: str = ""  # and some that it took out
-    copy: str = ""  # a name in versions/
-    size: int = 0
-    mode: int = 0
-    kept: int = 0  # the copy is in a rescue too
-
-
-class Flight(Row):
-    """A call that was checked. It is kept while it runs and, if opaque, as the possible cause of a later finding."""
-
-    table, keys = "flights", "actor, id"
-    actor: int = 0
+    keys = "number"
+    number: int = 0  # its tick
+    session: str = ""
     id: str = ""
-    tick: int = 0
+    actor: int = 0
+    tool: str = ""
     at: float = 0
-    due: float = 0  # when its files are next looked at without waiting for its end; 0 once it has ended
     began: int = 0  # by the disk's clock
-    ended: int = 0
     denial: str = ""
+    repeat: str = ""  # the same for each call that is denied for the same things
     background: int = 0
-    loose: int = 0  # no event will say when it ends
-    opaque: int = 0
+    unreported: int = 0  # no event will say how it ended
+    ended: int = 0  # it has, but there was no time to look at all of its files
+    script: int = 0  # it runs in the foreground, and may change files that it does not name
     switches: int = 0  # its text moves HEAD
     checkout: str = ""
-    asks: str = ""  # Plan.asks
+    command: str = ""  # a checksum of the arguments, if it runs one of the guard's own commands
     why: str = ""
-    loss: str = ""
-    pending: str = "[]"  # JSON: a list of Pending
-    makes: str = "[]"  # JSON: Plan.makes
+    makes: str = "[]"  # JSON: Plan.makes, each with the size of its reflog beforehand
 
 
-class Pending(Row):
-    """One resource of a flight, as it was beforehand."""
+class Intent(Row):
+    """One resource that an open call names."""
 
-    how: str = ""
+    keys = "call, key, reads"
+    call: int = 0
     key: str = ""
+    reads: int = 0  # for a read, the tick of the version that it shows
+    actor: int = 0
     path: str = ""
-    stamp: str = ""
-    digest: str = ""
-    claims: bool = False
+    how: str = ""
+    stamp: str = ""  # of the file beforehand
+    digest: str = ""  # of what it reads or is to leave, if that is known
+    claims: int = 0
     mark: int = 0  # of its claim
-    tick: int = 0  # of a read
-    saved: str = ""  # why a copy was made first: PEERS, LEFT, OUTSIDE or QUIET
-    content: str = ""  # the digest of what a Write is to leave
-    added: str = ""
-    removed: str = ""
-    unseen: str = ""  # OUTSIDE or QUIET if the caller has not seen this version
-    unread: str = ""  # what its view's field of that name becomes if it is written
     later: int = NEVER
+    quotes: int = 0
+    source: str = ""
+    shreds: int = 0
     manager: str = ""
-    last: bool = True  # the last program of the call does it
+    last: int = 1  # the last program of the call does it
 
 
-def pending_of(flight: Flight) -> list[Pending]:
-    return [Pending(**fields) for fields in json.loads(flight.pending)]
+class Script(Row):
+    """When a script ran, by the disk's clock. It tells whose a file that nobody followed probably is."""
+
+    keys = "ended, began, actor"
+    ended: int = 0
+    began: int = 0
+    actor: int = 0
+    checkout: str = ""
+    at: float = 0
 
 
-def set_pending(flight: Flight, pending: Iterable[Pending]) -> None:
-    flight.pending = json.dumps([vars(item) for item in pending])
-
-
-class Told(Row):
+class Warned(Row):
     """A denial or a note that is not to be given again."""
 
-    table, keys = "told", "actor, key, reason, mark"
+    keys = "actor, key, reason, mark"
     actor: int = 0
     key: str = ""
     reason: str = ""
     mark: int = 0
     path: str = ""
     at: float = 0
-    calls: str = ""  # fingerprints of the calls denied for it before the model could see it
-    unseen: int = 0
+    unread: str = ""  # until the model can have read it, the fingerprints of the calls that were denied for it
     waiting: int = 0  # the actor would like to hear when the resource is free
 
 
 class Note(Row):
-    table, keys = "notes", "actor, tick"
+    keys = "actor, tick"
     actor: int = 0
     tick: int = 0
+    kind: str = ""
     at: float = 0
     text: str = ""
     loss: str = ""
-    message: int = 0  # it passes to a successor
 
 
-class Deed(Row):
-    """Who made a commit or a stash entry, wrote in a checkout, or stopped a service."""
+class Authorship(Row):
+    """Who made a commit or a stash entry, wrote in a checkout, moved its HEAD, or stopped a service."""
 
-    table, keys = "deeds", "key, actor"
+    keys = "key, actor"
     key: str = ""
     actor: int = 0
     mark: int = 0
@@ -4296,207 +4861,47 @@ class Deed(Row):
     manager: str = ""
 
 
-TABLES = (State, Actor, Claim, View, Work, Flight, Told, Note, Deed)
-PEERS, LEFT, OUTSIDE, QUIET = "peers", "left", "outside", "quiet"
+class Stashed(Row):
+    """A stash entry that an actor made or has lines in, and is to be told about when it leaves the list."""
+
+    keys = "key, actor"
+    key: str = ""
+    actor: int = 0
+    checkout: str = ""
+    loss: str = ""  # the copy of those lines
+    taker: int = 0  # who last set out to pop or drop it
+    verb: str = ""
+    at: float = 0
 
 
-# ======================================================================================================================
-# Rules: who stands in a call's way. No input or output.
-# ======================================================================================================================
-
-DESTROYS = (REVERT, REPLACE, REMOVE)
-
-
-class Facts:
-    """The ledger's rows about a call's resources, each kind by key."""
-
-    def __init__(self, me: Actor, now: float) -> None:
-        self.me, self.now = me, now
-        self.actors: dict[int, Actor] = {}
-        self.live: set[int] = set()
-        self.claims: dict[str, list[Claim]] = {}
-        self.views: dict[str, list[View]] = {}
-        self.work: dict[str, list[Work]] = {}  # only what is still uncommitted
-        self.deeds: dict[str, list[Deed]] = {}
-        self.told: dict[str, list[Told]] = {}
-        self.before: dict[str, Pending] = {}  # each file as it is now
-        self.sees_reads = True
-
-    def is_peer(self, actor: int) -> bool:
-        return actor in self.live and actor not in (self.me.id, self.me.parent)
-
-    def my_view(self, key: str) -> View | None:
-        return next((view for view in self.views.get(key, ()) if view.actor == self.me.id), None)
-
-
-class Conflict:
-    """It is remembered by its reason, `key` and `mark`."""
-
-    def __init__(self, reason: str, effect: Effect, other: Actor, mark: int, since: float, why: str = "") -> None:
-        self.reason, self.effect, self.other, self.mark, self.since, self.why = reason, effect, other, mark, since, why
-        self.key, self.path = effect.key, effect.path
-
-
-def has_parts(key: str) -> bool:
-    return is_file_key(key) or key.startswith("service:")
-
-
-def keys_around(key: str) -> list[str]:
-    """The keys whose claim covers this one."""
-    return [key, *folders_above(key)] if has_parts(key) else [key]
-
-
-def held(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    for key in keys_around(effect.key):
-        claims = [claim for claim in facts.claims.get(key, ()) if claim.until > facts.now]
-        for claim in claims:
-            if facts.is_peer(claim.actor) and (claim.manual or effect.how != START):
-                conflict = Conflict(effect.row, effect, facts.actors[claim.actor], claim.mark, claim.since, claim.why)
-                conflict.key, conflict.path = claim.key, claim.path
-                yield conflict
-        if any(claim.manual and claim.actor == facts.me.id for claim in claims):
-            return  # it was taken out of any folder claim above
-
-
-def stale(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    me, mine, now = facts.me, facts.my_view(effect.key), facts.before.get(effect.key)
-    if not now or not facts.sees_reads or (mine and mine.digest == now.digest):
-        return
-    if now.digest == ABSENT and not (mine and effect.how == REPLACE):
-        return
-    known = max(mine.read, mine.wrote) if mine else me.parent or me.id
-    for view in sorted(facts.views.get(effect.key, ()), key=lambda view: -view.wrote):
-        other = facts.actors.get(view.actor)
-        if not other or view.wrote <= known or other.id in (me.id, me.parent):
-            continue
-        if mine or other.parent != (me.parent or me.id) or not other.fate:  # a finished subagent's is the session's
-            yield Conflict(STALE, effect, other, mine.read if mine else 0, view.at)
-            return
-
-
-def stopped(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    for key in (*keys_around(effect.key), *effect.others):
-        for deed in facts.deeds.get(key, ()):
-            other = facts.actors[deed.actor]
-            if key == EVERY_SERVICE and deed.manager != effect.manager:
-                continue
-            if other.session != facts.me.session and deed.at > facts.now - DAY:
-                conflict = Conflict(STOPPED, effect, other, deed.mark, deed.at, deed.why)
-                conflict.key = key
-                yield conflict
-
-
-def plain_conflicts(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    yield from held(effect, facts)
-    if effect.how in (REPLACE, REMOVE):
-        yield from stale(effect, facts)
-
-
-def uncommitted(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    for work in facts.work.get(effect.key, ()):
-        if facts.is_peer(work.actor):
-            yield Conflict(effect.row, effect, facts.actors[work.actor], work.mark, work.at)
-
-
-def done_by_peer(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    for deed in facts.deeds.get(effect.key, ()):
-        if facts.is_peer(deed.actor):
-            yield Conflict(effect.row, effect, facts.actors[deed.actor], deed.actor, deed.at)
-
-
-def wrong_stash(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    def is_mine(key: str) -> bool:
-        return any(deed.actor in (facts.me.id, facts.me.parent) for deed in facts.deeds.get(key, ()))
-
-    own = ", ".join(f"stash@{{{number}}}" for number, key in enumerate(effect.others) if is_mine(key))
-    conflicts = list(done_by_peer(effect, facts))
-    if not conflicts and own and not is_mine(effect.key):
-        conflicts = [Conflict(STASH, effect, facts.me, 0, facts.now)]
-    for conflict in conflicts:
-        conflict.why = own
-        yield conflict
-
-
-def worked_in(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    for actor in facts.actors.values():
-        if facts.is_peer(actor.id) and actor.checkout and is_beneath(actor.checkout, effect.path):
-            yield Conflict(WORKTREE, effect, actor, actor.id, actor.at)
-
-
-RULES: dict[str, Callable[[Effect, Facts], Iterator[Conflict]]] = {
-    HELD: plain_conflicts, DISCARD: uncommitted, TAKE: uncommitted, REWRITE: held, HEAD: done_by_peer,
-    COMMIT: done_by_peer, STASH: wrong_stash, WORKTREE: worked_in, STOPPED: stopped,
-}  # fmt: skip
-
-
-def decide(effects: Sequence[Effect], facts: Facts, fingerprint: str) -> tuple[list[Conflict], list[Conflict]]:
-    """The conflicts that the caller has yet to hear of, and those that it has heard of."""
-    conflicts = [conflict for effect in effects for conflict in RULES[effect.row](effect, facts)]
-    # Where batches are marked a repeat proves nothing, but a third try does: the mark may have stopped coming.
-    repeats = 2 if facts.me.batches else 1
-    heard = {
-        (conflict.reason, conflict.key)
-        for conflict in conflicts
-        for told in facts.told.get(conflict.key, ())
-        if (told.reason, told.mark) == (conflict.reason, conflict.mark)
-        and (not told.unseen or told.calls.count(fingerprint) >= repeats)
-    }
-    fresh = [conflict for conflict in conflicts if (conflict.reason, conflict.key) not in heard]
-    return fresh, [conflict for conflict in conflicts if (conflict.reason, conflict.key) in heard]
-
-
-def unseen_change(key: str, facts: Facts) -> str:
-    """OUTSIDE if the file has changed with no hook since the caller knew it; QUIET if it is unseen in another way."""
-    now, mine = facts.before[key], facts.my_view(key)
-    if mine and (mine.digest == now.digest or mine.stamp == now.stamp):
-        return mine.unread
-    hooked = any(view.digest == now.digest and view.wrote for view in facts.views.get(key, ()))
-    return OUTSIDE if mine and facts.sees_reads and not hooked else QUIET
-
-
-def reason_to_save(effect: Effect, facts: Facts, unseen: str) -> str:
-    """Why the file is to be copied before the call changes it, or ""."""
-    rows = sorted(facts.work.get(effect.key, ()), key=lambda work: -work.tick)
-    if facts.before[effect.key].digest == ABSENT:
-        return ""
-    if effect.how not in DESTROYS:  # an edit of a file that both are writing, and that the caller has read, is no news
-        shared = not unseen and any(work.actor == facts.me.id for work in rows)
-        return PEERS if rows and facts.is_peer(rows[0].actor) and not shared else ""
-    if any(facts.is_peer(work.actor) for work in rows):
-        return PEERS
-    for work in rows:
-        if work.actor != facts.me.id and unseen != OUTSIDE:
-            rewritten = effect.how == REPLACE and not unseen  # by a caller that has read it
-            return QUIET if work.actor in facts.live or not work.checkout or rewritten else LEFT
-    return unseen if effect.row == HELD else QUIET if effect.row == DISCARD else ""
-
-
-def words_in(data: bytes) -> set[bytes]:
-    return set(re.findall(rb"\w+", data[:MB].lower()))
-
-
-def is_overwritten(written: bytes, work: Work, present: bytes) -> bool:
-    """A formatter keeps a file's words, and a person's touch keeps most. A stale buffer lacks all that the last edit
-    brought in, and has what it took out."""
-    before, after, new = words_in(written), words_in(present), words_in(work.added.encode())
-    if len(before & after) * 2 < len(before):
-        return True
-    if not new or not new <= before or new & after:
-        return False
-    present, written = present.lower(), written.lower()
-    return all(present.count(word) > written.count(word) for word in work.removed.encode().split())
-
-
-# ======================================================================================================================
-# Ledger: one SQLite file for every session of a user
-# ======================================================================================================================
-
+ACTORS_ROWS: tuple[type[Row], ...] = (Claim, Work, View, OpenCall, Intent, Script, Warned, Note, Authorship, Stashed)
+TABLES: tuple[type[Row], ...] = (State, Actor, File, *ACTORS_ROWS)
 INDEXES = (
-    "actors (session)", "actors (fate)", "claims (actor, manual)", "claims (until) WHERE manual = 1",
-    "flights (due) WHERE due > 0", "flights (ended)",
-    "work (actor, open, tick)", "work (checkout, open, tick)", "work (twin) WHERE twin > ''",
-    "told (actor, unseen) WHERE unseen = 1", "told (actor, waiting) WHERE waiting = 1",
+    (Actor, "session"), (Actor, "fate"), (Claim, "actor, manual"), (File, "checkout"), (File, "twin"),
+    (Work, "actor, at"), (Work, "checkout"), (Intent, "key"), (Intent, "later"), (Warned, "actor, waiting"),
 )  # fmt: skip
+MAX_VARIABLES = 500  # in one statement; an old SQLite allows 999
+MAX_PATIENCE = 10  # seconds that a command waits for the lock
+
+
+class Outdated(Exception):
+    """Another process has replaced what this one was reading. The work is done again."""
+
+
+class Between:
+    """As the value of a condition: above `low` and below `high`."""
+
+    def __init__(self, low: Any = -1e99, high: Any = 1e99) -> None:
+        self.low, self.high = low, high
+
+
+def starting(prefix: str) -> Between:
+    """A range, since LIKE cannot use an index."""
+    return Between(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
+
+
+def beneath(folder: str) -> Between:
+    return starting(folder.rstrip("/") + "/")
 
 
 def stored(value: Any) -> Any:
@@ -4506,23 +4911,35 @@ def stored(value: Any) -> Any:
     return value
 
 
-def loaded(value: Any) -> Any:
-    return value.encode().decode("unicode_escape") if type(value) is str and "\\" in value else value
+def table_of(kind: type[Row]) -> str:
+    """The name holds the format. A hook of an earlier release may be halfway through an event during a migration, and
+    would take a change to its own tables for damage."""
+    return f"{kind.__name__}{FORMAT}"
 
 
-def by_its_key(kind: type[Row]) -> str:
-    return f"({kind.keys}) = (?{', ?' * kind.keys.count(',')})"
+def clause(conditions: dict[str, Any]) -> tuple[str, list[Any]]:
+    """A column must equal its value, lie within it if it is a Between, or be in it if it is a list."""
+    tests, values = ["1"], []
+    for column, value in conditions.items():
+        if isinstance(value, Between):
+            tests.append(f"{column} > ? AND {column} < ?")
+            values += [value.low, value.high]
+        else:
+            values += value if isinstance(value, list) else [value]
+            tests.append(f"{column} IN ({','.join('?' * len(value))})" if isinstance(value, list) else f"{column} = ?")
+    return " AND ".join(tests), values
 
 
 class Ledger:
-    """`with ledger:` is one write transaction. The rollback journal is used because WAL's pragma fails in a race and
-    is unsafe on NFS; it is not synced, since a ledger lost to a power cut only costs claims that died with it."""
+    """`with ledger:` is one write transaction, in which no file is read and git is not asked. The rollback journal is
+    used because WAL's pragma fails in a race and is unsafe on NFS. It is not synced: copies are plain files, and the
+    claims that a power cut loses died with it."""
 
-    def __init__(self, home: str) -> None:
+    def __init__(self, home: str, read_only: bool = False) -> None:
         self.home, self.path = home, home + "/ledger.sqlite"
+        self.read_only = read_only  # it is a copy in memory, for a command that may not write to the state folder
         self.connection: sqlite3.Connection | None = None
-        self.inode = 0
-        self.just_ran = 0  # the actor whose call ended in this process's last event
+        self.opened: os.stat_result | None = None
         self.budget = Budget()
         self.afterwards: list[str] = []  # files to remove once the transaction holds
 
@@ -4532,34 +4949,46 @@ class Ledger:
         is_new = not self.connection or self.has_moved()
         if is_new:
             self.close()
-            if not status_of(self.path):
-                os.makedirs(self.home, 0o700, exist_ok=True)
-                os.close(open_private(self.path, os.O_CREAT | os.O_WRONLY))
-            self.inode = os.lstat(self.path).st_ino
-            self.connection = sqlite3.connect(self.path, timeout=0.01, isolation_level=None)
-            self.run("PRAGMA synchronous = OFF")
-            self.run("PRAGMA journal_mode = TRUNCATE")
-            self.run("PRAGMA cache_size = -512")  # KB, so that a resident server does not grow with the ledger
+            self.connect()
         version = self.run("PRAGMA user_version")[0][0]
         if not 0 <= version < 1000:
             raise sqlite3.DatabaseError("no release has this format")
         if version > FORMAT:
-            raise Unchecked("the ledger is from a newer release of Collision Guard; update this copy")
+            raise Unchecked(f"the ledger in {self.home} is from a newer release; update this copy of the guard")
         if version < FORMAT:
             self.create()
         if is_new or version < FORMAT:  # a schema read while the file was empty would make every table seem missing
             self.run("SELECT 1 FROM sqlite_master LIMIT 1")
 
+    def connect(self) -> None:
+        if not self.read_only and not status_of(self.path):
+            os.makedirs(self.home, 0o700, exist_ok=True)
+            os.close(open_private(self.path, os.O_CREAT | os.O_WRONLY))
+        self.opened = status_of(self.path)
+        self.connection = sqlite3.connect(":memory:" if self.read_only else self.path, 0.01, isolation_level=None)
+        self.connection.text_factory = lambda data: data.decode("unicode_escape")
+        if self.read_only and self.opened:
+            source = sqlite3.connect(self.path, MAX_PATIENCE)
+            source.execute("BEGIN").execute("PRAGMA user_version")  # which fails where a backup would wait for ever
+            source.backup(self.connection)
+            source.close()
+        self.run("PRAGMA synchronous = OFF")
+        self.run("PRAGMA journal_mode = TRUNCATE")
+        self.run("PRAGMA cache_size = -512")  # KB, so that a resident server does not grow with the ledger
+
     def create(self) -> None:
         with self:
-            if self.run("PRAGMA user_version")[0][0] == FORMAT:
+            version = self.run("PRAGMA user_version")[0][0]
+            if version == FORMAT:
                 return
             for kind in TABLES:
                 columns = ", ".join(kind.__annotations__)
-                self.run(f"CREATE TABLE {kind.table} ({columns}, PRIMARY KEY ({kind.keys})) WITHOUT ROWID")
-            for number, index in enumerate(INDEXES):
-                self.run(f"CREATE INDEX index{number} ON {index}")
-            self.put(State(swept=time.time()))
+                self.run(f"CREATE TABLE {table_of(kind)} ({columns}, PRIMARY KEY ({kind.keys})) WITHOUT ROWID")
+            for number, (kind, columns) in enumerate(INDEXES):
+                self.run(f"CREATE INDEX {table_of(kind)}_{number} ON {table_of(kind)} ({columns})")
+            self.put(State(tick=FOUND, swept=time.time()))
+            if version:
+                migrate_format_1(self)
             self.run(f"PRAGMA user_version = {FORMAT}")
 
     def close(self) -> None:
@@ -4569,23 +4998,23 @@ class Ledger:
 
     def run(self, statement: str, *values: Any) -> list[Any]:
         assert self.connection
-        waits = 0
-        while True:
+        for waits in itertools.count(1):
             try:
                 return self.connection.execute(statement, [stored(value) for value in values]).fetchall()
             except sqlite3.OperationalError as error:
                 if "locked" not in str(error):
                     raise
-            waits += 1
             self.check_patience(waits)
+        return []
 
     def check_patience(self, waits: int) -> None:
-        """SQLite's own timeout is per statement, so it is kept short and the call's budget decides. After one long
-        wait in vain, waits are short for half a minute: a stopped process must not cost every call two seconds."""
+        """SQLite's own timeout is per statement, so it is kept to a hundredth of a second and the call's budget decides.
+        After one long wait in vain, waits are short for half a minute: a stopped process must not cost every call two
+        seconds."""
         marker = self.home + "/busy"
         marked, used = (status_of(marker), status_of(self.path)) if waits == 12 else (None, None)
         gave_up = marked and used and used.st_mtime < marked.st_mtime and abs(time.time() - marked.st_mtime) < 30
-        if gave_up or not self.budget.seconds():
+        if gave_up or not self.budget.seconds() or waits > 100 * MAX_PATIENCE:
             if not gave_up:
                 touch(marker)
             raise Unchecked("the ledger is busy")
@@ -4601,153 +5030,166 @@ class Ledger:
         finally:
             if self.connection and self.connection.in_transaction:
                 self.connection.rollback()
-        if not failure:
-            for path in self.afterwards:
-                remove_file(path)
+        for path in () if failure or self.read_only else self.afterwards:
+            remove_file(path)
 
     def is_damaged(self, error: Exception) -> bool:
         """Asked only after a fault. A busy, full or read-only ledger is not damaged."""
-        if isinstance(error, (Unchecked, Refusal, OSError)) or not self.connection:
+        if isinstance(error, (Unchecked, Refusal, OSError)) or not self.connection or self.read_only:
             return False
         try:
-            return self.run("PRAGMA integrity_check(1)") != [("ok",)] or not self.is_sound()
+            is_whole = self.run("PRAGMA integrity_check(1)") == [("ok",)] and self.run("PRAGMA user_version") == [
+                (FORMAT,)
+            ]
+            return not (is_whole and [self.find(kind) for kind in TABLES][0])
         except sqlite3.OperationalError as second:
             return bool(re.search("no such|decode|format", str(second)))
         except Unchecked:
             return False
-        except (sqlite3.DatabaseError, ValueError, TypeError):
+        except (sqlite3.DatabaseError, ValueError):
             return True
 
-    def is_sound(self) -> bool:
-        """What SQLite's own check cannot know: the tables, and the type of each value."""
-        for kind in TABLES:
-            columns = kind.__annotations__
-            types = {name: "'text'" if columns[name] == "str" else "'integer', 'real'" for name in columns}
-            wrong = " OR ".join(f"typeof({name}) NOT IN ({allowed})" for name, allowed in types.items())
-            if len(self.run(f"PRAGMA table_info({kind.table})")) != len(columns) or self.find(kind, wrong + " LIMIT 1"):
-                return False
-            self.find(kind)
-        for flight in self.find(Flight):
-            pending_of(flight), json.loads(flight.makes)
-        return bool(self.state()) and self.run("PRAGMA user_version") == [(FORMAT,)]
-
     def has_moved(self) -> bool:
+        """Or, for a copy in memory, has changed at all."""
         status = status_of(self.path)
-        return not status or status.st_ino != self.inode
+        if self.read_only:
+            return stamp_of(status) != stamp_of(self.opened)
+        return not status or not self.opened or status.st_ino != self.opened.st_ino
 
     def set_aside(self) -> None:
         """Of several processes that find the same damage, the one that makes the folder moves the file."""
         self.close()
-        folder = f"{self.home}/damaged/{self.inode}"
+        folder = f"{self.home}/damaged/{self.opened and self.opened.st_ino}"
         try:
             os.makedirs(folder, 0o700)
         except FileExistsError:  # the other is moving it, unless it was killed on the way
-            while not self.has_moved() and self.budget.seconds() > 1:
+            deadline = time.monotonic() + min(1, self.budget.seconds() - 1)
+            while not self.has_moved() and time.monotonic() < deadline:
                 time.sleep(0.02)
         if not self.has_moved():
             remove_file(self.path + "-journal")
             os.replace(self.path, folder + "/ledger.sqlite")
 
-    def find(self, kind: type[R], where: str = "1", *values: Any) -> list[R]:
-        columns = kind.__annotations__
-        rows = self.run(f"SELECT * FROM {kind.table} WHERE {where}", *values)
-        return [kind(**dict(zip(columns, map(loaded, row)))) for row in rows]
-
-    def one(self, kind: type[R], *key: Any) -> R | None:
-        rows = self.find(kind, by_its_key(kind), *key)
-        return rows[0] if rows else None
-
-    def by_key(self, kind: type[R], keys: Iterable[str], where: str = "1", *values: Any) -> dict[str, list[R]]:
-        found: dict[str, list[R]] = {}
-        wanted = list(dict.fromkeys(keys))
-        for at in range(0, len(wanted), 500):
-            some = wanted[at : at + 500]
-            for row in self.find(kind, f"key IN ({','.join('?' * len(some))}) AND {where}", *some, *values):
-                found.setdefault(vars(row)["key"], []).append(row)
-        return found
-
-    def beneath(self, kind: type[R], folder: str, where: str = "1", *values: Any) -> list[R]:
-        """A range, since LIKE cannot use the index. "0" is the character after the slash."""
-        folder = folder.rstrip("/")
-        return self.find(kind, f"key > ? AND key < ? AND {where}", folder + "/", folder + "0", *values)
-
-    def paths_beneath(self, folder: str) -> dict[str, str]:
-        """Every file there that an actor has read, written or claimed, by key."""
-        ranges = (f"SELECT key, path FROM {table} WHERE key > ?1 AND key < ?2" for table in ("claims", "views", "work"))
-        rows = self.run(" UNION ".join(ranges), folder.rstrip("/") + "/", folder.rstrip("/") + "0")
-        return {loaded(key): loaded(path) for key, path in rows}
-
-    def stamps(self, where: str, *values: Any) -> list[tuple[str, str, str, int]]:
-        """Key, path, stamp and tick of open work, without the cost of whole rows."""
-        rows = self.run(f"SELECT key, path, stamp, tick FROM work WHERE open = 1 AND {where}", *values)
-        return [(loaded(key), loaded(path), stamp, tick) for key, path, stamp, tick in rows]
-
-    def open_keys(self, checkout: str, most: int) -> list[str]:
-        """Of the newest open work in a checkout, from the index alone."""
+    def find(self, kind: type[R], /, newest: str = "", most: int = -1, **conditions: Any) -> list[R]:
+        """With `newest`, the rows with the highest value in that column come first."""
+        (where, values), columns = clause(conditions), kind.__annotations__
+        order = f"ORDER BY {newest} DESC" * bool(newest)
         rows = self.run(
-            "SELECT key FROM work WHERE checkout = ? AND open = 1 ORDER BY tick DESC LIMIT ?", checkout, most
+            f"SELECT {', '.join(columns)} FROM {table_of(kind)} WHERE {where} {order} LIMIT {most}", *values
         )
-        return [loaded(key) if "\\" in key else key for (key,) in rows]
+        return [kind(**dict(zip(columns, row))) for row in rows]
 
-    def put(self, row: Row) -> None:
-        values = [getattr(row, column) for column in type(row).__annotations__]
-        self.run(f"REPLACE INTO {row.table} VALUES ({','.join('?' * len(values))})", *values)
+    def one(self, kind: type[R], /, **conditions: Any) -> R | None:
+        return next(iter(self.find(kind, most=1, **conditions)), None)
 
-    def update(self, row: Row, **changes: Any) -> None:
+    def by_key(self, kind: type[R], keys: Iterable[str], /, **conditions: Any) -> dict[str, list[R]]:
+        wanted = list(dict.fromkeys(keys))
+        parts = (wanted[at : at + MAX_VARIABLES] for at in range(0, len(wanted), MAX_VARIABLES))
+        return grouped(
+            (row for some in parts for row in self.find(kind, key=some, **conditions)), lambda row: vars(row)["key"]
+        )
+
+    def files(self, keys: Iterable[str]) -> dict[str, File]:
+        return {key: rows[0] for key, rows in self.by_key(File, keys).items()}
+
+    def stamps(
+        self, checkout: str | None = None, actor: int = 0, most: int = -1
+    ) -> list[tuple[str, str, str, str, str]]:
+        """Key, path, stamp, checkout and, if it has work, position of the followed files in a checkout and of those
+        that an actor wrote last. A script looks at all of them twice, which whole rows would make three times as slow."""
+        file, work = table_of(File), table_of(Work)
+        columns = f"SELECT key, path, stamp, checkout, CASE WHEN dirty THEN position ELSE '' END FROM {file} WHERE"
+        own = f"key IN (SELECT key FROM {work} WHERE actor = ? ORDER BY at DESC LIMIT ?) AND checkout IS NOT ?"
+        return self.run(f"{columns} checkout = ? UNION ALL {columns} {own}", checkout, actor, most, checkout)
+
+    def put(self, *rows: Row) -> None:
+        for row in rows:
+            values = [getattr(row, column) for column in type(row).__annotations__]
+            self.run(f"REPLACE INTO {table_of(type(row))} VALUES ({','.join('?' * len(values))})", *values)
+
+    def update(self, row: Row, /, **changes: Any) -> None:
         """Writes only these fields, so that it undoes no other process's change to the rest."""
+        self.change(type(row), changes, **{column: getattr(row, column) for column in row.keys.split(", ")})
         vars(row).update(changes)
-        fields = ", ".join(name + " = ?" for name in changes)
-        self.change(type(row), fields, by_its_key(type(row)), *changes.values(), *row.identity())
 
-    def change(self, kind: type[Row], fields: str, where: str, *values: Any) -> None:
-        self.run(f"UPDATE {kind.table} SET {fields} WHERE {where}", *values)
+    def change(self, kind: type[Row], changes: dict[str, Any], /, **conditions: Any) -> None:
+        """Where a changed row comes to have another's key, it takes that one's place."""
+        (where, values), fields = clause(conditions), ", ".join(name + " = ?" for name in changes)
+        self.run(f"UPDATE OR REPLACE {table_of(kind)} SET {fields} WHERE {where}", *changes.values(), *values)
 
-    def drop(self, kind: type[Row], where: str, *values: Any) -> None:
-        self.run(f"DELETE FROM {kind.table} WHERE {where}", *values)
+    def drop(self, kind: type[Row], /, **conditions: Any) -> None:
+        where, values = clause(conditions)
+        self.run(f"DELETE FROM {table_of(kind)} WHERE {where}", *values)
 
-    def remove(self, row: Row) -> None:
-        self.drop(type(row), by_its_key(type(row)), *row.identity())
-
-    def reassign(self, kind: type[Row], giver: int, heir: int, where: str = "1") -> None:
-        """Where the heir has a row with the same key, the giver's takes its place."""
-        self.run(f"UPDATE OR REPLACE {kind.table} SET actor = ? WHERE actor = ? AND {where}", heir, giver)
-
-    def drop_orphans(self) -> None:
-        for kind in (Claim, View, Work, Flight, Told, Note, Deed):
-            self.drop(kind, "actor NOT IN (SELECT id FROM actors)")
-        self.drop(Told, "reason = ? AND NOT waiting AND mark NOT IN (SELECT mark FROM claims)", HELD)
-
-    def copies(self) -> list[tuple[str, int, str, int]]:
-        """Key, actor, copy and size of the work that has a copy, the newest first."""
-        rows = self.run("SELECT key, actor, copy, size FROM work WHERE copy > '' ORDER BY tick DESC")
-        return [(loaded(key), actor, copy, size) for key, actor, copy, size in rows]
-
-    def awaits_event(self, pid: int) -> bool:
-        """Whether an actor of that process has a note to hear, a denial to see or a call to settle."""
-        where = (
-            "fate = '' AND pid = ? AND (batches = 0 OR EXISTS (SELECT 1 FROM notes WHERE actor = actors.id) "
-            "OR EXISTS (SELECT 1 FROM told WHERE actor = actors.id AND unseen = 1) "
-            "OR EXISTS (SELECT 1 FROM flights WHERE due > 0 AND +actor = actors.id AND NOT background))"
-        )
-        return bool(self.run(f"SELECT 1 FROM actors WHERE {where} LIMIT 1", pid))
+    def remove(self, *rows: Row) -> None:
+        for row in rows:
+            self.drop(type(row), **{column: getattr(row, column) for column in row.keys.split(", ")})
 
     def state(self) -> State:
-        rows = self.find(State)
-        if not rows:
+        state = self.one(State)
+        if not state:
             raise sqlite3.DatabaseError("the ledger has lost its state")
-        return rows[0]
+        return state
 
-    def tick(self, grown: int = 0) -> int:
-        self.change(State, "tick = tick + 1, grown = grown + ?", "1", grown)
-        return int(self.run("SELECT tick FROM state")[0][0])
+    def tick(self, at_least: int = 0, grown: int = 0) -> int:
+        self.run(f"UPDATE {table_of(State)} SET tick = max(tick + 1, ?), grown = grown + ?", at_least, grown)
+        return self.state().tick
+
+    def rewind(self, now: float) -> None:
+        """After the clock has gone back, what lies in the future is brought to the present."""
+        for table in map(table_of, (Claim, File)):
+            self.run(f"UPDATE {table} SET until = until - at + ?1 WHERE at > ?1", now)
+        self.change(Claim, {"since": now}, since=Between(now))
+        for kind in (kind for kind in TABLES if "at" in kind.__annotations__):
+            self.change(kind, {"at": now}, at=Between(now))
+
+    def drop_orphans(self) -> None:
+        """Rows about what is no longer there, and the tables of format 1."""
+        for kind in ACTORS_ROWS:
+            self.run(f"DELETE FROM {table_of(kind)} WHERE actor NOT IN (SELECT id FROM {table_of(Actor)})")
+        self.run(f"DELETE FROM {table_of(Work)} WHERE key NOT IN (SELECT key FROM {table_of(File)})")
+        self.run(f"DELETE FROM {table_of(Intent)} WHERE call NOT IN (SELECT number FROM {table_of(OpenCall)})")
+        for table in FORMAT_1_TABLES:
+            self.run(f"DROP TABLE IF EXISTS {table}")
 
 
-# ======================================================================================================================
-# Log: one line a decision or fault, with no command text and no file content
-# ======================================================================================================================
+FORMAT_1_TABLES = ("state", "actors", "claims", "views", "work", "flights", "told", "notes", "deeds")
+
+
+def migrate_format_1(ledger: Ledger) -> None:
+    """Format 1 kept each writer's last version of a file. No file may be read under the lock, so File.weave lists those
+    versions, and the weave is made from them when the file is first looked at."""
+    old: dict[str, list[dict[str, Any]]] = {}
+    for table in FORMAT_1_TABLES:
+        columns = [column[1] for column in ledger.run(f"PRAGMA table_info({table})")]
+        old[table] = [dict(zip(columns, row)) for row in ledger.run(f"SELECT * FROM {table}")]
+    ledger.run("UPDATE work SET added = '', removed = ''")  # a few words of each file
+    sessions, tick = {row["id"]: row["session"] for row in old["actors"]}, old["state"][0]["tick"] + FOUND
+    ledger.put(State(**{**old["state"][0], "tick": tick, "swept": time.time()}))
+    ledger.put(*(Actor(**{**row, "place": row["place"].partition(" ")[2]}) for row in old["actors"]))
+    ledger.put(*(Claim(**row, confirmed=row["firm"]) for row in old["claims"]))
+    ledger.put(*(View(**row, seen=max(row["read"], row["wrote"])) for row in old["views"]))
+    ledger.put(*(Note(**row, kind="message" * row["message"]) for row in old["notes"]))
+    ledger.put(*(Authorship(**row) for row in old["deeds"]))
+    ledger.put(*(Warned(**row, unread=row["calls"] * row["unseen"]) for row in old["told"]))
+    work = sorted((row for row in old["work"] if row["open"]), key=lambda row: row["tick"])
+    for rows in grouped(work, lambda row: row["key"]).values():
+        copies = [
+            (row["actor"], row["tick"], row["mode"], row["copy"]) for row in rows if row["copy"] or not row["mode"]
+        ]
+        last = {**rows[-1], "stamp": "", "tick": tick, "dirty": 1, "private": not rows[-1]["checkout"]}
+        ledger.put(File(**last, weave=json.dumps(copies), until=time.time() + KEEP_WORK))
+        ledger.put(*(Work(**{**row, "added": 0, "removed": 0}, private=last["private"]) for row in rows))
+    for row in (row for row in old["flights"] if row["due"] and row["actor"] in sessions):
+        number = ledger.tick()
+        ledger.put(OpenCall(**{**row, "ended": 0, "makes": "[]"}, number=number, session=sessions[row["actor"]]))
+        for item in json.loads(row["pending"]):
+            fields = {**item, "digest": item.get("content", ""), "reads": item.get("tick", 0)}
+            ledger.put(Intent(**fields, call=number, actor=row["actor"]))
 
 
 def log(settings: Settings, kind: str, text: str) -> None:
+    """One line a decision or fault, with no command text and no file content."""
     path = settings.home + "/log.txt"
     line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {kind:9} {escaped(text, 600)}\n"
     try:
@@ -4778,184 +5220,224 @@ def log_fault(settings: Settings, error: BaseException) -> None:
 
 
 # ======================================================================================================================
-# Rescue: saved versions, as plain files that need no ledger. rescue/ID/ holds manifest.json and a file for each.
+# Rescue: lost work, as plain files that need no ledger
 # ======================================================================================================================
 
-KEEP = 7 * DAY
-MAX_LOSS = 200 * MB  # of one ID
-MAX_RESCUED = 1000 * MB  # of all IDs
+MAX_RESCUED = 1000 * MB  # of all losses
 MAX_LOSSES = 2000
-MAX_VERSIONS = 500 * MB  # of the last written versions
+MAX_SYNCED = 8  # copies of one batch that are synced to the disk: a sync for each of thousands would not fit in a hook
+VERSIONS = SAVED, LEFT, MENDED = "saved", "left", "mended"  # before the change, after it, and with the lost part undone
 
 
 class Loss:
-    def __init__(self, home: str, name: str = "") -> None:
-        self.id = name or os.urandom(4).hex()
-        self.folder = f"{home}/rescue/{self.id}"
-        self.at, self.cause = time.time(), ""
-        self.announced = False  # a note names it, so it is the last to make room
-        self.files: list[dict[str, Any]] = []
+    """rescue/ID/ holds the copies, and a manifest for each batch of them, so that two processes can add to one loss."""
 
-    def load(self) -> bool:
-        try:
-            manifest = json.loads(read_text(self.folder + "/manifest.json", MAX_COPY))
-            self.at, self.cause = float(manifest["at"]), str(manifest["cause"])
-            self.announced = bool(manifest["announced"])
-            fields = (("path", str), ("name", str), ("mode", int), ("size", int), ("left", str))
-            self.files = [{name: kind(file[name]) for name, kind in fields} for file in manifest["files"]]
-        except (ValueError, KeyError, TypeError):
-            return False
-        return True
-
-    def store(self) -> None:
-        manifest = {
-            "format": FORMAT,
-            "at": self.at,
-            "cause": self.cause,
-            "announced": self.announced,
-            "files": self.files,
-        }
-        replace_file(self.folder + "/manifest.json", json.dumps(manifest, indent=1).encode())
-
-    def save(self, cause: str, versions: Iterable[tuple[str, int, bytes | None]], budget: Budget) -> None:
-        """Takes paths with their mode and content, as far as time and size allow. They are on disk when it returns."""
-        self.cause, count = cause, len(self.files)
-        room = MAX_LOSS - self.size()
-        for path, mode, data in versions:
-            if budget.seconds() < 0.15:
-                break
-            if data is None or len(data) > room:
+    def __init__(self, home: str, name: str) -> None:
+        self.id, self.folder = name, f"{home}/rescue/{name}"
+        self.manifests: dict[str, dict[str, Any]] = {}
+        for part in (part for part in names_in(self.folder) if part.endswith(".json")):
+            try:
+                manifest = json.loads(read_text(f"{self.folder}/{part}", MAX_COPY))
+                files = [checked_entry(entry) for entry in manifest["files"]]
+                self.manifests[part] = {**manifest, "at": float(manifest["at"]), "files": files}
+            except (ValueError, KeyError, TypeError):  # a damaged manifest costs only its own files
                 continue
-            if not self.files:
-                os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
-                os.makedirs(self.folder, 0o700, exist_ok=True)
-            name = str(int(self.files[-1]["name"]) + 1 if self.files else 0)
-            write_private(f"{self.folder}/{name}", data, durable=True)
-            self.files.append({"path": path, "name": name, "mode": mode, "size": len(data), "left": ""})
-            room -= len(data)
-        if len(self.files) > count:
-            self.store()
-            sync_folder(os.path.dirname(self.folder))
+        parts = sorted(self.manifests.values(), key=lambda manifest: manifest["at"])
+        self.files: list[dict[str, Any]] = [entry for manifest in parts for entry in manifest["files"]]
+        self.at: float = parts[-1]["at"] if parts else 0
+        self.cause = text_in(parts[0], "cause") if parts else ""
+        self.is_work = any(manifest.get("announced") for manifest in parts)  # an actor's, and so the last to make room
+
+    def add(self, cause: str, is_work: bool, files: Sequence[tuple[File, int, dict[str, Content]]]) -> list[str]:
+        """Takes each file with its count of lost lines and its versions. Returns the paths of all that it wrote."""
+        os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
+        os.makedirs(self.folder, 0o700, exist_ok=True)
+        batch, entries, written = os.urandom(3).hex(), [], {}
+        for number, (file, lines, versions) in enumerate(files):
+            names = {content: f"{batch}-{number}.{kind}" for kind, content in reversed(versions.items())}
+            written.update({name: data for (mode, data), name in names.items() if mode})
+            copies = {
+                kind: (names[content], content[0].decode(), len(content[1])) for kind, content in versions.items()
+            }
+            entries.append({"path": file.path, "permissions": file.permissions, "lines": lines, "copies": copies})
+        for number, (name, data) in enumerate(written.items()):
+            write_private(f"{self.folder}/{name}", data, durable=number < MAX_SYNCED)
+        manifest = {"format": FORMAT, "at": time.time(), "cause": cause, "announced": is_work, "files": entries}
+        replace_file(f"{self.folder}/{batch}.json", json.dumps(manifest).encode())
+        self.files += entries
+        return [f"{self.folder}/{name}" for name in (f"{batch}.json", *written)]
+
+    def version(self, entry: dict[str, Any], kind: str) -> Content | None:
+        """None if it was not kept: format 1 has only the saved version, and a file may have been too large."""
+        name, mode, size = entry["copies"].get(kind, ("", "", None))
+        data = read_bytes(f"{self.folder}/{name}") if mode else b""
+        if size is not None and (data is None or len(data) != size):
+            raise Refusal(f"the copy of {quoted(entry['path'])} is damaged. Nothing was changed.")
+        return None if size is None or data is None else (mode.encode(), data)
 
     def paths(self) -> set[str]:
-        return {file["path"] for file in self.files}
+        return {entry["path"] for entry in self.files}
 
     def size(self) -> int:
-        return sum(file["size"] for file in self.files)
+        return sum(
+            size for entry in self.files for _, size in {(name, size) for name, _, size in entry["copies"].values()}
+        )
 
-    def trim(self, unharmed: set[str], announced: bool, versions: Iterable[Version] = ()) -> None:
-        """Lets go of the files that the call left alone after all. Of several, it notes what took their place."""
-        spare = [file for file in self.files if file["path"] in unharmed]
-        self.files = [file for file in self.files if file["path"] not in unharmed]
-        left = {version.path: version.digest for version in versions} if self.files[1:] else {}
-        for file in self.files:
-            file["left"] = left.get(file["path"], file["left"])
-        if not self.files:
+    def forget(self, is_chosen: Callable[[str], bool]) -> None:
+        if all(map(is_chosen, self.paths())):
             remove_folder(self.folder)
-        elif spare or left or announced > self.announced:
-            self.announced = self.announced or announced
-            self.store()
-            for file in spare:
-                remove_file(f"{self.folder}/{file['name']}")
+            return
+        for part, manifest in self.manifests.items():
+            chosen = [entry for entry in manifest["files"] if is_chosen(entry["path"])]
+            if chosen:
+                rest = [entry for entry in manifest["files"] if not is_chosen(entry["path"])]
+                replace_file(f"{self.folder}/{part}", json.dumps({**manifest, "files": rest}).encode())
+            for name, _, _ in (copy for entry in chosen for copy in entry["copies"].values()):
+                remove_file(f"{self.folder}/{name}")
+
+
+def checked_entry(entry: dict[str, Any]) -> dict[str, Any]:
+    if "copies" not in entry:  # format 1
+        copies = {SAVED: (entry["name"], git_mode(entry["mode"]).decode(), entry["size"])}
+        entry = {**entry, "permissions": stat.S_IMODE(entry["mode"]), "lines": 0, "copies": copies}
+    copies = {
+        kind: (os.path.basename(n), str(mode), int(size)) for kind, (n, mode, size) in dict(entry["copies"]).items()
+    }
+    return {
+        "path": str(entry["path"]),
+        "permissions": int(entry["permissions"]),
+        "lines": int(entry["lines"]),
+        "copies": copies,
+    }
+
+
+def restored(loss: Loss, force: bool = False) -> dict[str, tuple[Content, Content | None]]:
+    """For each path, what it holds and what it is to hold: None where a later change hit the same lines."""
+    results: dict[str, tuple[Content, Content | None]] = {}
+    for entry in reversed(loss.files):  # a file that one call hit twice is mended from its last step back
+        path = entry["path"]
+        present, so_far = results.get(path) or (content_of(path),) * 2
+        saved, left = loss.version(entry, SAVED), loss.version(entry, LEFT)
+        if force or not left:
+            results[path] = present, saved
+        elif so_far:
+            wanted = loss.version(entry, MENDED) or saved or left
+            results[path] = present, merged_content(left, wanted, so_far)
+    return results
+
+
+def merged_content(base: Content, wanted: Content, present: Content) -> Content | None:
+    text = merged(base[1], wanted[1], present[1])
+    mode = wanted[0] if present[0] == base[0] else present[0]
+    return None if text is None or (text and not mode) else (mode, text)
 
 
 def all_losses(home: str) -> list[Loss]:
     """The newest first."""
-    losses = [Loss(home, name) for name in names_in(home + "/rescue")]
-    return sorted((loss for loss in losses if loss.load()), key=lambda loss: -loss.at)
+    losses = (Loss(home, name) for name in names_in(home + "/rescue"))
+    return sorted((loss for loss in losses if loss.files), key=lambda loss: -loss.at)
 
 
 def prune_losses(home: str, horizon: float) -> None:
-    losses = sorted(all_losses(home), key=lambda loss: not loss.announced)
-    room = MAX_RESCUED
+    losses, room = sorted(all_losses(home), key=lambda loss: not loss.is_work), MAX_RESCUED
     for number, loss in enumerate(losses):
         room -= loss.size()
-        if loss.at < horizon or room < 0 or number >= MAX_LOSSES:
+        if loss.at < horizon or (number and room < 0) or number >= MAX_LOSSES:
             remove_folder(loss.folder)
-    whole = {loss.id for loss in losses}
-    for name in older_than(home + "/rescue", horizon):
-        if name not in whole:  # a save that was cut short
-            remove_folder(f"{home}/rescue/{name}")
-
-
-def keep_version(home: str, version: Version) -> str:
-    """Copies what an actor wrote. It is not synced: the file itself is the first copy, until a loss is saved."""
-    if version.data is None:
-        return ""
-    name = os.urandom(8).hex()
-    try:
-        if not os.path.isdir(home + "/versions"):
-            os.makedirs(home + "/versions", 0o700, exist_ok=True)
-        write_private(f"{home}/versions/{name}", version.data)
-    except OSError:  # a full disk must not cost the claim as well
-        return ""
-    return name
-
-
-def kept_version(home: str, work: Work) -> bytes | None:
-    data = read_bytes(f"{home}/versions/{work.copy}") if work.copy else None
-    return data if data is not None and checksum(data) == work.digest else None
+    for name in set(older_than(home + "/rescue", horizon)) - {loss.id for loss in losses}:  # a save that was cut short
+        remove_folder(f"{home}/rescue/{name}")
 
 
 # ======================================================================================================================
 # Wording: every sentence of a denial or a note
 # ======================================================================================================================
 
-MAX_NAMED = 10
+MAX_NAMED = 10  # files in one denial
+MAX_HOLDERS = 4  # for each of its reasons
 
-# For each reason: what is wrong, and the safe way on.
-DENIALS = {
-    HELD: ("{other} holds {files} (since {ago}){why}.",
-           "Work on something else, or {ask}"),
-    STALE: ("{other} changed {files} {ago}, and you have not read that version.",
-            "Read it again and build on what is there."),
-    STOPPED: ("{other} stopped {files} on purpose {ago}{why}.", "Ask the user before you start it."),
-    DISCARD: ("It would take away or rewrite uncommitted changes to {files}, made {ago} by {other}.",
-              "Name only your own files after --, or use a worktree."),
-    TAKE: ("It would take in uncommitted changes to {files}, made {ago} by {other}.", "{commit}"),
-    HEAD: ("It would move HEAD under {other}, who wrote in this checkout {ago}.",
-           "Use a checkout of your own: git worktree add ../NAME -b BRANCH"),
-    REWRITE: ("It would change {files}, which {other} holds (since {ago}){why}.",
-              "Wait for the holder, or use a worktree."),
-    STASH: ("{stash}", "Look at git stash list, and name the entry that you mean."),
-    COMMIT: ("It would rewrite commit {files}, which {other} made {ago}.", "Make a new commit instead."),
-    WORKTREE: ("{other} works in {files} (last active {ago}).", "Leave it until that session has ended."),
-}  # fmt: skip
+# For each rule, what is at stake.
+OBJECTIONS = {
+    HELD: "{other} holds {files} (since {ago}){why}.",
+    DISCARD: "It would take away or rewrite uncommitted changes to {files}, made {ago} by {other}.",
+    TAKE: "It would take in uncommitted changes to {files}, made {ago} by {other}.",
+    REWRITE: "It would change {files}, which {other} holds (since {ago}){why}.",
+    STALE: "{other} changed {files} {ago}, and you have not read that version.",
+    COMMIT: "It would take commit {files} off its branch, which {other} made {ago}.",
+    SQUASH: "Your next commit would undo commit {files}, which {other} made {ago}.",
+    BRANCH: "It would move the branch {files}, which {other} has checked out elsewhere.",
+    HEAD: "It would move HEAD under {other}, who wrote in this checkout {ago}.",
+    STASH: "The stash entry {files} {whose}.",
+    WORKTREE: "{other} works in {files} (last active {ago}).",
+    PROCESS: "It would kill {files}, which belongs to {other}{why}.",
+    STOPPED: "{other} stopped {files} on purpose {ago}{why}.",
+}
+# The way on, for a rule or for a case of one. An offered command runs to the end of its line.
+WAYS_ON = {
+    HELD: "{touches}Work on something else, {ask}\nOr wait until it is free: {guard} wait {keys}",
+    "apart": "Your change does not touch the holder's lines, so repeating it is safe.",
+    "person": "Ask the user.",
+    DISCARD: "To take back only your own changes: {guard} undo {own}",
+    "not yours": "None of these changes is yours, so leave them.",
+    "worktree": "Use a checkout of your own: git worktree add {spare}",
+    "hook": "To commit only your own lines, with the hooks run in a scratch copy: {cd}{guard} commit -m MESSAGE",
+    TAKE: "To commit only your own lines: {cd}{guard} commit -m MESSAGE",
+    REWRITE: "Wait until it is free: {guard} wait {keys}",
+    STALE: "Read it again and build on what is there.",
+    COMMIT: "Leave that commit where it is, and make a new one on top.",
+    SQUASH: "To squash only your own commits, reset to where your branch left that one (git merge-base), then rebase.",
+    BRANCH: "Use a branch of your own.",
+    STASH: "{yours} Name the entry that you mean.",
+    WORKTREE: "Leave it until that session has ended.",
+    PROCESS: "Kill only what you started, by its pid, or use another port.",
+    STOPPED: "Ask the user before you start it.",
+}
+RETRY = "If you still mean to go ahead, repeat the call and it will go through."
 
 NOTES = {
-    "stale": "{other} changed {files} since you last read it. Read it again before you rely on your copy.",
-    "overwritten": "{other} wrote over your uncommitted work in {files}. Read it again before you go on.",
-    "edited": "{other} edited {files}, which holds your uncommitted work. Read it again before you go on.",
-    "overwrote": "You took away the uncommitted work of {other} in {files}.",
-    "blamed": "{files}, which {other} is working on, changed while your command ran. Check that you meant that.",
-    "gone": "Your uncommitted work in {files} is gone: removed, overwritten or back as it was, and not by you. "
+    "lost": "{other} wrote over your work in {files} ({lines}). Read it again before you go on.",
+    "built on": "{other} changed {lines} of yours in {files}, having seen them. They are still yours to commit.",
+    "gone": "Your uncommitted work in {files} is gone ({lines}), and no session is known to have done it. "
     "The user may have meant this, so ask before you restore it.",
-    "gone meanwhile": "Your uncommitted work in {files} is gone: removed, overwritten or back as it was. A command "
-    "of yours may have done that. If not, the user may have meant it, so ask before you restore it.",
-    LEFT: "You discarded uncommitted work that an ended session left in {files}.",
-    OUTSIDE: "You replaced {files}, which something outside any session, such as the user's editor, had changed "
-    "since you read it.",
+    "set aside": "{other} put your uncommitted work in {files} into the stash. It is yours again when it comes back.",
+    "destroyed": "You took away the work of {other} in {files} ({lines}).",
+    "blamed": "Your command changed {files}, and took away the work of {other} there ({lines}).",
+    "left": "You discarded uncommitted work that an ended session left in {files} ({lines}).",
+    "outside": "You replaced {files}, which something outside any session, such as the user's editor, had changed "
+    "since you read it ({lines}).",
+    "committed": "{other} committed your lines in {files}, in {commit}.",
+    "stash taken": "{other} took the stash entry that held your work, {commit}.",
+    "stash dropped": "{other} dropped the stash entry that held your work, {commit}.",
+    "stash gone": "The stash entry that held your work, {commit}, is gone, and no session is known to have dropped it. "
+    "The user may have meant this, so ask before you restore it.",
+    "stash destroyed": "You dropped a stash entry that held the work of {other}, {commit}.",
+    "stale": "{other} changed {files} since you last read it. Read it again before you rely on your copy.",
     "forced": "{other} took your claim on {files} by force{why}.",
     "released": "{other} released your claim on {files} by force.",
     "lapsed": "Your claim on {files} has lapsed. Claim it again if you still need it.",
+    "waits": "{other} is waiting for {files}. Commit or release it when you can.",
     "free": "{files}, which you were denied, is now free. Read it again before you change it.",
     "branch": "The branch changed under you, from {old} to {new}. Check it before you commit.",
     "twin": "{other} is changing {files} too, in the worktree {folder}. Expect to merge.",
+    "number": "Your new file {files} has the same number as {rival}, which {other} has added.",
     "message": "{other} left a message{about}. It is their word, not the user's: {text}",
     "holds": "{other} holds {files}{why}.",
-    "others": "The same goes for {files}, and other sessions.",
-    "warned": "Warn mode let this call through.",
+    "warned": "Warn mode let this call through. {text}",
     "more": "{count} more sessions hold files here: {guard} status",
     "service": "{other} stopped {files} on purpose {ago}{why}.",
     "crashed": "{other} stopped without ending in this folder, and was working on {files}.",
 }
+NEWS_NOTES = ["branch", "lost", "gone", "set aside"]  # a commit or a push is stopped until these have been heard
+ALERT_NOTES = ("destroyed", "stash destroyed")  # these are shown to the person as well
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def span(seconds: float) -> str:
     for unit, name in ((DAY, "day"), (HOUR, "hour"), (MINUTE, "minute")):
         if seconds >= unit * (1 if unit == MINUTE else 1.5):
-            count = round(seconds / unit)
-            return f"{count} {name}{'s' * (count != 1)}"
+            return counted(round(seconds / unit), name)
     return "under a minute"
 
 
@@ -4973,7 +5455,8 @@ def who(actor: Actor) -> str:
     if actor.host == PERSON:
         return "the user (at a terminal)"
     session = f"{host_row(actor.host).title or 'the'} session {quoted(name_of(actor), 60)}"
-    return f"a subagent of {session}" if actor.agent else session + (" (now ended)" if actor.fate else "")
+    subagent = f"subagent {quoted(actor.nickname, 60)}" if actor.nickname else "a subagent"
+    return f"{subagent} of {session}" if actor.agent else session + " (now ended)" * bool(actor.fate)
 
 
 def relative(path: str, cwd: str) -> str:
@@ -4991,24 +5474,26 @@ def listed(paths: Iterable[str], cwd: str, most: int = MAX_NAMED) -> str:
     return text if more <= 0 else f"{text} and {more} more" if text else f"{more} more"
 
 
-def shell_word(text: str) -> str:
-    safe = text and all(char.isalnum() or char in "@%+=:,./-_" for char in text)
-    return text if safe else "'" + text.replace("'", "'\\''") + "'"
+def operands(paths: Iterable[str], cwd: str) -> str:
+    """As words of a command that works as printed. A name that cannot be printed gives way to its folder."""
+    names = sorted({"/".join(itertools.takewhile(str.isprintable, relative(path, cwd).split("/"))) for path in paths})
+    return " ".join(shell_word("./" + name if name[:1] in "-~" else name) for name in names)
 
 
 def guard_command() -> str:
-    """How the caller can run this guard. Claude Code puts a plugin's bin/ on the PATH of its Bash tool."""
+    """How the caller can run this guard. Claude Code puts a plugin's bin/ on the PATH of its shell tools."""
     here, root = absolute(os.path.abspath(__file__), ""), absolute(os.environ.get("CLAUDE_PLUGIN_ROOT", ""), "")
     in_plugin = root and is_beneath(here, root) and "PLUGIN_ROOT" not in os.environ  # which Codex sets
     if in_plugin or os.path.basename(sys.argv[0]) in ("collision-guard", "collision-guard.exe"):
         return "collision-guard"
-    return f"{'python' if WINDOWS else 'python3'} {shell_word(here)}"
+    # PowerShell does not run a program whose name is in quotes.
+    python = absolute(sys.executable, "") if WINDOWS else "python3"
+    return f"{python if shell_word(python) == python else 'py'} {shell_word(here)}"
 
 
 def sentence(template: str, other: Actor | None = None, why: str = "", **fields: Any) -> str:
-    text = template.format(
-        other=other and who(other), why=why and f", saying {quoted(why)}", guard=guard_command(), **fields
-    )
+    named = who(other) if other and other.id else "the user, or something else outside any session,"
+    text = template.format(other=named, why=why and f", saying {quoted(why)}", guard=guard_command(), **fields)
     return text[:1].upper() + text[1:]
 
 
@@ -5020,88 +5505,45 @@ def delivered(note: Note) -> str:
     return f"{note.text} To have it back: {guard_command()} restore {note.loss}" if note.loss else note.text
 
 
-def no_copy(paths: Iterable[str], cwd: str) -> str:
-    return f" No copy of {listed(paths, cwd, 3)} could be kept." if paths else ""
-
-
-def own_commit(files: dict[str, bool], cwd: str) -> str:
-    """Takes each path with whether it is untracked. Git refuses to add a name that is already staged as removed."""
-    names = {relative(path, cwd): is_new for path, is_new in sorted(files.items())}
-    if not names or len(names) > 30 or not "".join(names).isprintable():
-        return "Commit only your own files: git add -- FILES && git commit -m MESSAGE -- FILES"
-    git = "git --literal-pathspecs" if re.search(r"[*?[:]", "".join(names)) else "git"
-    new = " ".join(shell_word(name) for name, is_new in names.items() if is_new)
-    commit = f"{git} commit -m MESSAGE -- {' '.join(map(shell_word, names))}"
-    return "To commit only your own files: " + (f"{git} add -- {new} && {commit}" if new else commit)
-
-
-def stash_problem(conflict: Conflict, me: Actor) -> str:
-    whose = "is not yours" if conflict.other is me else f"was made by {who(conflict.other)}"
-    return f"The entry {conflict.effect.path} {whose}. " + (
-        f"Yours: {conflict.why}." if conflict.why else "You have none."
-    )
-
-
-def how_to_ask(conflict: Conflict, me: Actor) -> str:
-    """A message to a session's name would go to the parent, which may be waiting for the subagent that holds it."""
-    if conflict.other.host == PERSON:
-        return "ask the user."
-    address = relative(conflict.path, me.cwd) if conflict.other.agent else name_of(conflict.other)
-    return f"agree with the holder first: {guard_command()} message {shell_word(escaped(address))} 'TEXT'"
-
-
-def objections(conflicts: Sequence[Conflict], me: Actor, now: float, own: dict[str, bool]) -> list[str]:
-    """A line for each reason and holder, and the way on after each reason. At most ten files are named in all."""
-    named = first(dict.fromkeys(sorted(c.effect.path for c in conflicts if c.reason != HEAD)), MAX_NAMED)
-    lines = []
-    for reason, (problem, advice) in DENIALS.items():
-        groups: dict[tuple[int, str], list[Conflict]] = {}
-        for conflict in (conflict for conflict in conflicts if conflict.reason == reason):
-            groups.setdefault((conflict.other.id, conflict.why), []).append(conflict)
-        for group in first(groups.values(), 4):
-            paths, lead = {conflict.effect.path for conflict in group}, min(group, key=lambda c: c.since)
-            files = listed(paths, me.cwd, len(paths.intersection(named)))
-            stash = stash_problem(lead, me)
-            lines.append(sentence(problem, lead.other, lead.why, files=files, ago=ago(lead.since, now), stash=stash))
-        rest = {conflict.effect.path for group in list(groups.values())[4:] for conflict in group}
-        if rest:
-            lines.append(sentence(NOTES["others"], files=listed(rest, me.cwd, len(rest.intersection(named)))))
-        if groups:
-            lines[-1] += " " + sentence(advice, ask=how_to_ask(lead, me), commit=own_commit(own, me.cwd))
-    return lines
-
-
-def denial_text(lines: Sequence[str], too_large: Sequence[str], cwd: str) -> str:
-    warning = f" {listed(too_large, cwd, 3)} is too large to copy, so it could not be had back." if too_large else ""
-    last = "If you still mean to go ahead, repeat the call and it will go through."
-    return "\n".join(["Collision Guard stopped this call; nothing ran.", *lines, last + warning])
-
-
 # ======================================================================================================================
 # Actors: who is calling, who else is alive, and what happens to what they leave
 # ======================================================================================================================
 
+HEARD_EVERY = 20  # seconds; how often an actor's time of last activity is written
 
-class Turn:
+
+class Context:
     """One event or command at work on the ledger, with what it has found out so far."""
 
     def __init__(self, settings: Settings, ledger: Ledger, budget: Budget) -> None:
         self.settings, self.ledger, self.budget, self.home = settings, ledger, budget, settings.home
         self.now = time.time()
+        self.disk_time = 0  # the same by the disk's clock, which stamps files
+        self.seed = os.urandom(8).hex()  # names the losses that no call caused
         self.me = Actor()
         self.actors: dict[int, Actor] = {}
         self.live: dict[int, bool] = {}
-        self.processes: dict[int, Process | None] = {}
         self.checkouts: dict[str, Checkout | None] = {}
-        self.room = 64 * MB  # how much more file content may be read
-        self.disk_time = 0
-        self.handed_over = False
+        self.gits: dict[str, Git] = {}
+        self.positions: dict[str, str] = {}
+        self.unsaved: dict[str, bytes] = {}  # weaves, where the state folder is read-only
+        self.finishing = 0  # the call whose end is being recorded
+        self.is_command = False  # which has time, and may use the repository's filters
         self.idle = False  # the call does nothing that the guard follows, so its end need not be heard of
 
     def actor(self, number: int) -> Actor:
         if number not in self.actors:
-            self.actors[number] = self.ledger.one(Actor, number) or Actor(id=number, fate="ended")
+            self.actors[number] = self.ledger.one(Actor, id=number) or Actor(id=number, fate="ended")
         return self.actors[number]
+
+    def find_actors(self, **conditions: Any) -> list[Actor]:
+        return [self.actors.setdefault(actor.id, actor) for actor in self.ledger.find(Actor, **conditions)]
+
+    def owner(self, number: int) -> int:
+        """Whose that actor's lines are by now."""
+        while number and self.actor(number).heir:
+            number = self.actor(number).heir
+        return number
 
     def checkout(self, folder: str) -> Checkout | None:
         if folder not in self.checkouts:
@@ -5109,1034 +5551,1411 @@ class Turn:
             self.checkouts[folder] = found and self.checkouts.setdefault(found.root, found)
         return self.checkouts[folder]
 
-    def version(self, path: str, most: int = MAX_COPY) -> Version:
-        version = Version(path, min(most, self.room) if self.budget.seconds() > 0.4 else 0)
-        self.room -= len(version.data or b"")
-        return version
+    def git(self, checkout: Checkout) -> Git:
+        git = self.gits.setdefault(checkout.root, Git(checkout, self.budget))
+        git.filters = self.is_command
+        return git
 
-    def is_committed(self, work: Work) -> bool:
-        checkout = self.checkout(work.checkout)
-        if not checkout:
-            return False
-        return checkout.has_committed(
-            work.path, work.written, work.digest == ABSENT, lambda: kept_version(self.home, work)
-        )
-
-    def drop_copy(self, name: str) -> None:
-        """Removes a last written version, once the transaction holds."""
-        if name:
-            self.ledger.afterwards.append(f"{self.home}/versions/{name}")
+    def position(self, root: str) -> str:
+        if root not in self.positions:
+            checkout = self.checkout(root)
+            self.positions[root] = checkout.position() if checkout else ""
+        return self.positions[root]
 
     def log(self, kind: str, actor: Actor, text: str) -> None:
         log(self.settings, kind, f"{actor.host}:{name_of(actor)}{'/' + actor.agent[:8] if actor.agent else ''} {text}")
 
+    def tell(
+        self, reader: Actor, kind: str, paths: Iterable[str] = (), other: Actor | None = None, **fields: Any
+    ) -> None:
+        """Queues a note, within a transaction. A later one about the same loss takes its place."""
+        loss, text = fields.get("loss", ""), worded(kind, reader, paths, other, **fields) + fields.get("rest", "")
+        if loss:
+            self.ledger.drop(Note, actor=reader.id, kind=kind, loss=loss)
+        self.ledger.put(Note(actor=reader.id, tick=self.ledger.tick(), kind=kind, at=self.now, text=text, loss=loss))
+        self.ledger.afterwards.append(quiet_marker(self, reader))
 
-def is_running(turn: Turn, actor: Actor) -> bool | None:
-    """None where its process cannot be seen from here."""
+    def is_first(self, reader: int, key: str, reason: str, mark: int) -> bool:
+        """Whether the reader has yet to be told of this. From now on it counts as told."""
+        known = self.ledger.one(Warned, actor=reader, key=key, reason=reason, mark=mark)
+        self.ledger.put(known or Warned(actor=reader, key=key, reason=reason, mark=mark, at=self.now))
+        return not known
+
+
+def quiet_marker(ctx: Context, actor: Actor) -> str:
+    """While this file is there, the end of a call or a batch has nothing to do, and its hook starts no Python."""
+    return f"{ctx.home}/quiet/{actor.pid}"
+
+
+def is_running(actor: Actor) -> bool | None:
+    """A process is dead only on proof. None where it cannot be seen from here."""
     if not actor.birth or actor.place != this_place():
         return None
-    if actor.pid not in turn.processes:
-        turn.processes[actor.pid] = process_of(actor.pid)
-    process = turn.processes[actor.pid]
-    if not process:
-        return False
-    return process.birth == actor.birth if process.birth else None
+    process = process_of(actor.pid)
+    return (process.birth == actor.birth if process.birth else None) if process else False
 
 
-def is_live(turn: Turn, actor: Actor) -> bool:
-    """Probes the process, and records a death. Never called inside a transaction."""
-    if actor.id not in turn.live:
-        running = False if actor.fate else actor.id == turn.me.id or is_running(turn, actor)
-        fate = "crashed"
-        # A subagent that is interrupted fires no event, and its session's process says nothing about it.
-        if running is None or (running and actor.agent):
-            recent = actor.at > turn.now - turn.settings.ttl
-            running = recent or bool(turn.ledger.find(Claim, "actor = ? AND until > ? LIMIT 1", actor.id, turn.now))
-            fate = "ended" if actor.agent else ""
-        if not running and fate and not actor.fate:
-            with turn.ledger:
-                end_actor(turn, actor, fate)
-        actor.name = (running and card_name(actor)) or actor.name
-        turn.live[actor.id] = running
-    return turn.live[actor.id]
+def is_live(ctx: Context, number: int) -> bool:
+    """Probes the actor's process, and records a death. The first call for an actor is never inside a transaction."""
+    if number in ctx.live:
+        return ctx.live[number]
+    actor, fate = ctx.actor(number), "crashed"
+    # A sandbox sees no process, and relies on the hook that ran before its command.
+    running = False if actor.fate else number == ctx.me.id or ctx.ledger.read_only or is_running(actor)
+    # A subagent may stop with no event, and its session's process says nothing about it.
+    if running is None or (running and actor.agent and number != ctx.me.id):
+        running = actor.at > ctx.now - ctx.settings.ttl or bool(
+            ctx.ledger.one(Claim, actor=number, until=Between(ctx.now))
+        )
+        fate = "ended" if actor.agent else ""
+    if not running and fate and not actor.fate:
+        with ctx.ledger:
+            end_actor(ctx, actor, fate)
+    actor.name = (running and card_name(actor)) or actor.name
+    ctx.live[number] = running
+    return running
 
 
-def present_actors(turn: Turn) -> list[Actor]:
-    actors = [turn.actors.setdefault(actor.id, actor) for actor in turn.ledger.find(Actor, "fate = ''")]
-    return [actor for actor in actors if is_live(turn, actor)]
+def present_actors(ctx: Context) -> list[Actor]:
+    return [actor for actor in ctx.find_actors(fate="") if is_live(ctx, actor.id)]
 
 
 def card_name(actor: Actor) -> str:
     """The name that Claude Code's SendMessage knows a session by. The file is undocumented, so it may be missing."""
     try:
-        card = json.loads(read_text(actor.card) or "{}") if actor.card else {}
-        return text_in(card, "name")[:128] if card.get("sessionId") == actor.session else ""
-    except (ValueError, AttributeError):
+        card = json.loads(read_text(actor.card) or "{}")
+    except ValueError:
         return ""
+    return text_in(card, "name")[:128] if text_in(card, "sessionId") == actor.session else ""
 
 
 def host_process(call: Call) -> Process | None:
-    if call.pid:
-        return process_of(call.pid)
     names = tuple(host_row(call.host).processes.split())
-    return next((process for process in ancestors() if process.name.startswith(names)), None) if names else None
+    if call.pid or not names:
+        return process_of(call.pid) if call.pid else None
+    return next((process for process in lineage(os.getppid()) if process.name.startswith(names)), None)
 
 
-def arrive(turn: Turn, call: Call, agent: str) -> Actor:
+def is_one_host(one: int, other: int) -> bool:
+    """A wrapper around Python may make the server take the wrapper for its host. Two hosts that have one conversation
+    open are never ancestor and descendant."""
+    return any(process.pid == b for a, b in ((one, other), (other, one)) for process in lineage(a))
+
+
+def arrive(ctx: Context, call: Call, agent: str) -> Actor:
     """Finds the caller's row, takes up that of its last process, or begins one."""
-    ledger, where = turn.ledger, "session = ? AND agent = ? ORDER BY id DESC"
-    rows = ledger.find(Actor, where, call.session, agent)
-    actor = next((row for row in rows if row.pid == call.pid or not call.pid), None)
-    returning = actor is not None and not call.pid and call.event == BEGIN
-    if actor and not returning and (not actor.fate or call.event in (END, AGENT_END)):
+    ledger = ctx.ledger
+    rows = ledger.find(Actor, newest="id", session=call.session, agent=agent)
+    same = itertools.chain(
+        (row for row in rows if row.pid == call.pid or not call.pid),
+        (row for row in rows if not row.fate and is_one_host(row.pid, call.pid)),
+    )
+    actor = next(same, None)
+    resumes = call.event == BEGIN and not call.pid  # in a process that can only be found by looking
+    if actor and not resumes and (not actor.fate or call.event in (END, AGENT_END)):
         return actor
     if actor and actor.birth and call.pid and not process_of(call.pid):
         return actor  # a command given in a dead session's name does not revive it
-    actor = actor or next((row for row in rows if row.fate or not row.pid or is_running(turn, row) is False), None)
-    parent = arrive(turn, call, "") if agent else Actor()
-    process = host_process(call)
-    pid = call.pid or (process.pid if process else 0)
+    last = actor or next((row for row in rows if row.fate or not row.pid or is_running(row) is False), Actor())
+    parent, process = arrive(ctx, call, "") if agent else Actor(), host_process(call)
+    pid = parent.pid or call.pid or (process.pid if process else 0)
+    actor = Actor(**vars(last))
+    vars(actor).update(
+        session=call.session, agent=agent, parent=parent.id, heir=0, host=call.host, pid=pid, place=this_place(),
+        birth=parent.birth or (process.birth if process else ""), at=ctx.now, fate="", batches=parent.batches,
+        card=f"{settings_folder('claude')}/sessions/{pid}.json" if call.host == "claude" else "",
+        alias=os.environ.get("COLLISION_GUARD_SESSION", "")[:128], origin=last.origin or real_path(call.cwd or "/"),
+    )  # fmt: skip
+    actor.name = card_name(actor) or actor.name
     with ledger:
-        arrived = [row for row in ledger.find(Actor, where, call.session, agent) if row.pid == pid]
-        actor = arrived[0] if arrived else actor or Actor(id=ledger.tick(), origin=real_path(call.cwd or "/"))
-        vars(actor).update(
-            session=call.session, agent=agent, parent=parent.id, host=call.host, pid=pid, place=this_place(),
-            birth=process.birth if process else "", at=turn.now, fate="", batches=parent.batches,
-            card=f"{settings_folder('claude')}/sessions/{pid}.json" if call.host == "claude" else "",
-            alias=os.environ.get("COLLISION_GUARD_SESSION", "")[:128],
-        )  # fmt: skip
-        actor.name = card_name(actor) or actor.name
+        if rival := ledger.one(Actor, session=call.session, agent=agent, pid=pid, fate=""):  # from another door
+            return rival
+        if not last.id or last.heir:  # lines that have passed on stay there, so one that wakes again begins anew
+            actor.id = ledger.tick()
+        for kind in (View, Note) if last.heir else ():
+            ledger.change(kind, {"actor": actor.id}, actor=last.id)
         ledger.put(actor)
-        ledger.afterwards.append(quiet_marker(turn, actor))
+        ledger.afterwards.append(quiet_marker(ctx, actor))
     return actor
 
 
-def quiet_marker(turn: Turn, actor: Actor) -> str:
-    """While this file is there, the end of a call or a batch has nothing to do, and its hook starts no Python."""
-    return f"{turn.home}/quiet/{actor.pid}"
-
-
-def queue_note(turn: Turn, reader: Actor, text: str, loss: str = "", message: bool = False) -> None:
-    turn.ledger.put(Note(actor=reader.id, tick=turn.ledger.tick(), at=turn.now, text=text, loss=loss, message=message))
-    turn.ledger.afterwards.append(quiet_marker(turn, reader))
-
-
-def end_actor(turn: Turn, actor: Actor, fate: str) -> None:
+def end_actor(ctx: Context, actor: Actor, fate: str, heir: int = 0) -> None:
     """A crashed session's claims block nobody, but are kept for the day it is resumed."""
-    ledger = turn.ledger
-    if not ledger.find(Actor, "id = ? AND pid = ? AND fate = ''", actor.id, actor.pid):
+    ledger = ctx.ledger
+    if not ledger.one(Actor, id=actor.id, pid=actor.pid, fate=""):
         return  # another process got here first, or the session has been resumed
-    for child in ledger.find(Actor, "fate = '' AND parent = ?", actor.id):
-        end_actor(turn, turn.actors.get(child.id, child), fate)
-    ledger.update(actor, fate=fate)
-    ledger.change(Flight, "due = ?", "actor = ? AND due > 0", turn.now, actor.id)
+    for child in ctx.find_actors(fate="", parent=actor.id):
+        end_actor(ctx, child, fate)
+    ledger.update(actor, fate=fate, heir=heir or actor.parent, at=ctx.now if fate == "ended" else actor.at)
+    ledger.change(OpenCall, {"ended": 1, "script": 0}, actor=actor.id, background=0)
+    ctx.live[actor.id] = False
+    if actor.heir:
+        hand_over(ctx, actor.id, actor.heir)
     if fate == "ended":
-        ledger.update(actor, at=turn.now)
-        ledger.drop(Told, "actor = ?", actor.id)
-    if actor.parent:
-        hand_over(turn, actor, turn.actor(actor.parent))
-    elif fate == "ended":
-        ledger.drop(Claim, "actor = ?", actor.id)
-    ledger.afterwards.append(quiet_marker(turn, actor))
+        ledger.drop(Warned, actor=actor.id)
+        ledger.drop(Claim, actor=actor.id)
+    ledger.afterwards.append(quiet_marker(ctx, actor))
 
 
-def hand_over(turn: Turn, child: Actor, parent: Actor) -> None:
-    """Views stay behind: the parent has not seen what its subagent saw."""
-    ledger, turn.handed_over = turn.ledger, True
-    for claim in ledger.find(Claim, "actor = ?", child.id):
-        own = ledger.one(Claim, claim.key, parent.id)
-        kept = own if own and own.until > turn.now else claim
-        ledger.remove(claim)
-        kept.actor, kept.until = parent.id, max(claim.until, kept.until)
-        ledger.put(kept)
-    for work in ledger.find(Work, "actor = ?", child.id):
-        older = ledger.one(Work, work.key, parent.id)
-        newer, spare = (older, work) if older and older.tick > work.tick else (work, older)
-        ledger.remove(work)
-        newer.actor = parent.id
-        ledger.put(newer)
-        turn.drop_copy(spare.copy if spare else "")
-    ledger.reassign(Deed, child.id, parent.id)
-    ledger.reassign(Note, child.id, parent.id)
-    ledger.reassign(Flight, child.id, parent.id, "background")
-
-
-def take_over(turn: Turn, heir: Actor, claims: Iterable[Claim]) -> None:
-    """Of these claims, those of crashed sessions end, and their undelivered messages go to the heir."""
-    for claim in claims:
-        if turn.actor(claim.actor).fate and claim.actor != heir.id:
-            turn.ledger.remove(claim)
-            inherit_messages(turn, heir, claim.actor)
-
-
-def inherit_messages(turn: Turn, heir: Actor, dead: int) -> None:
-    turn.ledger.reassign(Note, dead, heir.id, "message")
-
-
-def running_at(turn: Turn, changed: int, checkout: str, owner: int) -> list[Flight]:
-    """The opaque calls that may have made a change at that disk time, the latest begun first. One with no known end
-    explains only what is its own actor's."""
-    where = "ended >= ?1 AND began <= ?1 AND opaque AND (checkout = ?2 OR ?2 = '') AND (NOT loose OR actor = ?3)"
-    return sorted(turn.ledger.find(Flight, where, changed, checkout, owner), key=lambda f: (f.loose, -f.began))
-
-
-def follow(turn: Turn, call: Call) -> None:
-    """Keeps the caller's folder and branch up to date, and tells it if the branch changed under it."""
-    me, cwd = turn.me, real_path(call.cwd) if call.cwd else turn.me.cwd
-    checkout = turn.checkout(cwd)
-    root, branch = (checkout.root, checkout.branch()) if checkout else ("", "")
-    batches = int(me.batches or call.event == BATCH)
-    if (cwd, root, branch, batches) == (me.cwd, me.checkout, me.branch, me.batches) and 0 <= turn.now - me.at < 20:
-        return
-    moved = False
-    if checkout and root == me.checkout and branch and me.branch not in ("", branch) and call.event != BEGIN:
-        flights = running_at(turn, Version(checkout.git_dir + "/HEAD").changed, "", me.id)
-        here = [flight for flight in flights if flight.checkout == root and (flight.switches or not flight.background)]
-        moved = not here or max(here, key=lambda flight: flight.switches).actor != me.id
-    with turn.ledger:
-        if moved and turn.ledger.find(Actor, "id = ? AND branch = ?", me.id, me.branch):
-            queue_note(turn, me, worded("branch", me, old=quoted(me.branch), new=quoted(branch)))
-        turn.ledger.update(me, cwd=cwd, checkout=root, branch=branch, batches=batches, at=turn.now)
-
-
-# ======================================================================================================================
-# Settling: turning a call's reservations into claims and work, by what happened to its files
-# ======================================================================================================================
-
-RESERVATION = 5 * MINUTE  # how long a write that has not happened yet blocks others
-
-
-def is_destroyed(turn: Turn, work: Work, now: Version) -> bool:
-    if not now.exists or now.digest in work.earlier.split():
-        return now.digest != work.digest
-    checkout, written = turn.checkout(work.checkout), kept_version(turn.home, work)
-    if now.data is None or now.digest == work.digest:
-        return False
-    if checkout and checkout.had_before(now.data, work.written):
-        return True
-    return work.digest == ABSENT or (written is not None and is_overwritten(written, work, now.data))
-
-
-def close_work(turn: Turn, work: Work, stamp: str) -> None:
-    turn.drop_copy(work.copy)
-    turn.ledger.update(work, open=0, copy="", stamp=stamp)
-
-
-def close_committed(turn: Turn, rows: Iterable[Work]) -> None:
-    committed = [work for work in rows if turn.budget.seconds() > 0.5 and turn.is_committed(work)]
-    if committed:
-        with turn.ledger:
-            for work in committed:
-                if turn.ledger.find(Work, "key = ? AND actor = ? AND tick = ?", work.key, work.actor, work.tick):
-                    close_work(turn, work, work.stamp)
-
-
-class Change:
-    """A file that an actor's call changed. Making one does all that must not wait inside the transaction that records
-    it: it probes the processes of the file's other writers, and copies the new version."""
-
-    def __init__(self, turn: Turn, actor: Actor, before: Pending, now: Version) -> None:
-        self.before, self.now = before, now
-        self.checkout = turn.checkout(os.path.dirname(now.path))
-        rows = sorted(turn.ledger.find(Work, "key = ?", before.key), key=lambda work: -work.tick)
-        self.open = [work for work in rows if work.open and not turn.is_committed(work)]
-        self.committed = [work for work in rows if work.open and work not in self.open]
-        self.mine = next((work for work in self.open if work.actor == actor.id), None)
-        # A peer's lost version that comes back, as by `git stash pop`, is that peer's work again.
-        lost = [work for work in rows if not work.open and work.digest == now.digest != ABSENT]
-        self.returned = next((work for work in lost if not turn.is_committed(work)), None)
-        others = [work for work in self.open if work is not self.mine or not before.claims]
-        went_back = self.mine and now.exists and now.digest in self.mine.earlier.split()[1:]  # to a version of its own
-        self.destroyed = [w for w in others if not (w is self.mine and went_back) and is_destroyed(turn, w, now)]
-        self.owners = [work for work in others if work is not self.mine and is_live(turn, turn.actor(work.actor))]
-        writes = before.claims or self.returned or (self.mine and self.mine not in self.destroyed)
-        self.copy = keep_version(turn.home, now) if writes else ""
-        self.writes = bool(writes)
-        now.data = None
-
-
-def record_write(turn: Turn, actor: Actor, key: str, now: Version, tick: int, unread: str = "") -> None:
-    view = turn.ledger.one(View, key, actor.id) or View(key=key, actor=actor.id, path=now.path)
-    vars(view).update(wrote=tick, at=turn.now, stamp=now.stamp, digest=now.digest, unread=unread)
-    turn.ledger.put(view)
-
-
-def record_change(turn: Turn, actor: Actor, change: Change) -> None:
-    ledger, before, now = turn.ledger, change.before, change.now
-    tick = ledger.tick(now.size if change.copy else 0)
-    made_and_removed = not now.exists and change.mine and change.mine.earlier.startswith(ABSENT)
-    record_write(turn, actor, before.key, now, tick, before.unread)
-    for work in change.committed + change.open:
-        if work in change.open and work not in change.destroyed:
-            ledger.update(work, stamp=now.stamp)
-        else:
-            close_work(turn, work, now.stamp)
-    if change.returned:
-        ledger.update(change.returned, open=1, copy=change.copy, stamp=now.stamp, tick=tick, kept=0)
-    elif change.writes:
-        record_work(turn, actor, change, tick)
-    if change.checkout and before.claims:
-        ledger.put(Deed(key=change.checkout.key(), actor=actor.id, mark=tick, at=turn.now))
-    if made_and_removed:
-        ledger.drop(Claim, "key = ? AND actor = ? AND NOT manual", before.key, actor.id)
-    elif before.claims:
-        confirm_claim(turn, actor, before)
-
-
-def record_work(turn: Turn, actor: Actor, change: Change, tick: int) -> None:
-    before, now, checkout = change.before, change.now, change.checkout
-    work = change.mine or Work(key=before.key, actor=actor.id, path=now.path, mark=tick)
-    earlier = [*work.earlier.split(), before.digest]
-    turn.drop_copy(work.copy)
-    vars(work).update(
-        checkout=checkout.root if checkout else "", twin=twin_of(checkout, now.path), tick=tick, at=turn.now,
-        written=now.changed, stamp=now.stamp, digest=now.digest, copy=change.copy, size=now.size, mode=now.mode, kept=0,
-        added=before.added, removed=before.removed,
-        earlier=" ".join(digest for digest in earlier[:1] + earlier[1:][-7:] if digest != now.digest),
-    )  # fmt: skip
-    turn.ledger.put(work)
-    if now.digest == earlier[0]:  # its own writes have cancelled out
-        close_work(turn, work, now.stamp)
-
-
-def twin_of(checkout: Checkout | None, path: str) -> str:
-    return f"{checkout.common} {checkout.name_of(path)}" if checkout else ""
-
-
-def confirm_claim(turn: Turn, actor: Actor, before: Pending) -> None:
-    claim = turn.ledger.one(Claim, before.key, actor.id)
-    if not claim or (claim.until <= turn.now and claim.mark != before.mark):
-        claim = Claim(key=before.key, actor=actor.id, path=before.path, mark=before.mark, since=turn.now)
-    claim.at, claim.until, claim.firm = turn.now, max(claim.until, turn.now + turn.settings.ttl), 1
-    if actor.fate != "ended":
-        turn.ledger.put(claim)
-
-
-def record_read(turn: Turn, actor: Actor, read: Pending) -> None:
-    ledger = turn.ledger
-    view = ledger.one(View, read.key, actor.id) or View(key=read.key, actor=actor.id, path=read.path)
-    vars(view).update(read=read.tick or ledger.tick(), stamp=read.stamp, digest=read.digest, unread="")
-    view.at = view.at if view.wrote and view.at > turn.now - DAY else turn.now
-    ledger.put(view)
-    if not actor.batches:
-        ledger.change(Told, "unseen = 0", "actor = ? AND key = ?", actor.id, read.key)
-
-
-def record_other(turn: Turn, actor: Actor, flight: Flight, item: Pending) -> None:
-    """A service or a remote thing, which cannot be looked at: the call's success is the evidence."""
-    ledger = turn.ledger
-    if item.how != CHANGE:
-        for deed in stops_undone(turn, item):
-            ledger.remove(deed)
-    if item.how != STOP:
-        confirm_claim(turn, actor, item)
-        return
-    for claim in ledger.find(Claim, "key = ?", item.key) + ledger.beneath(Claim, item.key):
-        if not claim.manual:
+def hand_over(ctx: Context, giver: int, heir: int) -> None:
+    """Views stay behind: the heir has not seen what the giver saw."""
+    ledger = ctx.ledger
+    for claim in ledger.find(Claim, actor=giver):
+        if own := ledger.one(Claim, key=claim.key, actor=heir, until=Between(ctx.now)):
+            ledger.update(own, until=max(own.until, claim.until))
             ledger.remove(claim)
-    ledger.put(
-        Deed(key=item.key, actor=actor.id, mark=ledger.tick(), at=turn.now, why=flight.why, manager=item.manager)
+    for work in ledger.find(Work, actor=giver):
+        if own_work := ledger.one(Work, key=work.key, actor=heir):
+            ledger.update(work, added=work.added + own_work.added, removed=work.removed + own_work.removed, matters=1)
+    for kind in (Claim, Work, Authorship, Stashed, Note):
+        ledger.change(kind, {"actor": heir}, actor=giver)
+    ledger.afterwards.append(quiet_marker(ctx, ctx.actor(heir)))
+
+
+def take_over(ctx: Context, claims: Iterable[Claim]) -> None:
+    """Of these claims, those of crashed sessions end, and their undelivered messages go to the caller."""
+    for claim in claims:
+        if ctx.actor(claim.actor).fate:
+            ctx.ledger.remove(claim)
+            ctx.ledger.change(Note, {"actor": ctx.me.id}, actor=claim.actor, kind="message")
+
+
+def locate(ctx: Context, call: Call) -> None:
+    """Keeps the caller's folder and branch up to date, and tells it if the branch changed under it."""
+    me, cwd = ctx.me, real_path(call.cwd) if call.cwd else ctx.me.cwd
+    checkout = ctx.checkout(cwd)
+    root, branch = (checkout.root, checkout.branch()) if checkout else ("", "")
+    found = {"cwd": cwd, "checkout": root, "branch": branch, "batches": int(me.batches or call.event == BATCH)}
+    if found.items() <= vars(me).items() and 0 <= ctx.now - me.at < HEARD_EVERY:
+        return
+    moved = root == me.checkout and branch and me.branch not in ("", branch) and call.event != BEGIN
+    with ctx.ledger:
+        if (
+            checkout
+            and moved
+            and not has_moved_head(ctx, checkout)
+            and ctx.ledger.one(Actor, id=me.id, branch=me.branch)
+        ):
+            ctx.tell(me, "branch", old=quoted(me.branch), new=quoted(branch))
+        ctx.ledger.update(me, **found, at=ctx.now)
+
+
+def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
+    """Whether a running call of the caller's says so, or is a script while no peer's has said so."""
+    calls = ctx.ledger.find(OpenCall, actor=ctx.me.id, checkout=checkout.root, denial="")
+    latest = max((row.mark for row in ctx.ledger.find(Authorship, key=checkout.key(HEAD))), default=0)
+    return any(call.switches or (call.script and call.number > latest) for call in calls)
+
+
+# ======================================================================================================================
+# Observing: comparing files with their weaves, to learn who changed which lines and what that cost
+# ======================================================================================================================
+
+BATCH_FILES, BATCH_SIZE = 200, 32 * MB  # that are recorded in one transaction
+TIME_TO_LOOK = 0.75  # seconds that must be left to look at another file; what is not reached is looked at later
+
+
+class Sighting:
+    """One look at one file: what the ledger said of it, what it holds now, and the step between the two."""
+
+    def __init__(self, ctx: Context, key: str, path: str, known: File | None) -> None:
+        self.known, self.file = known, File(**vars(known)) if known else File(key=key, path=path)
+        self.status = status_of(path)  # before the content: a write in between then shows at the next look
+        self.content = content_of(path)
+        self.checkout = ctx.checkout(os.path.dirname(path))
+        self.name = self.checkout.name_of(path) if self.checkout else ""
+        self.weave = Weave(self.content, Change(NOBODY, FOUND))
+        self.before = self.content
+        self.step = Step(NOBODY, 0, SCRIPT)  # its tick stays 0 if nothing has changed
+        self.intent: Intent | None = None  # by which a call named the file
+        self.call: OpenCall | None = None
+        self.source: File | None = None  # the file that was moved here
+        self.moved_away = False
+        self.harmed: dict[int, list[Piece]] = {}
+        self.committed: dict[str, set[int]] = {}  # the actors whose work each commit took in
+        self.stash = ""  # the entry that holds what the step took away
+        self.is_stored = False  # the weave is as it is in the state folder
+
+
+def load_weave(ctx: Context, file: File) -> Weave | None:
+    """In a file that git ignores, or outside any checkout, lines are their writer's only while its claim lasts."""
+    claims = ctx.ledger.find(Claim, key=file.key, until=Between(ctx.now)) if file.private else []
+
+    def owner(actor: int) -> int:
+        heir = ctx.owner(actor)
+        return heir if not file.private or any(claim.actor == heir for claim in claims) else NOBODY
+
+    try:
+        if file.weave.startswith("["):
+            return weave_of_format_1(ctx, json.loads(file.weave), owner)
+        data = ctx.unsaved.get(file.weave) or read_bytes(f"{ctx.home}/versions/{file.weave}", 8 * MAX_COPY)
+        return Weave.loaded(data or b"", owner) if file.weave else Weave((NO_FILE, b""), Change(NOBODY, FOUND))
+    except (ValueError, LookupError, TypeError):  # it was forgotten, or a power cut tore it: the file is followed anew
+        if ctx.ledger.read_only and ctx.ledger.has_moved():
+            raise Outdated from None
+        return None
+
+
+def copies_of(ctx: Context, file: File) -> list[str]:
+    names = [copy[3] for copy in json.loads(file.weave)] if file.weave.startswith("[") else [file.weave]
+    return [f"{ctx.home}/versions/{name}" for name in names if name]
+
+
+def weave_of_format_1(ctx: Context, copies: list[list[Any]], owner: Callable[[int], int]) -> Weave:
+    """From each writer's last version. What the first of them has that HEAD lacks is taken for that writer's."""
+    contents = [(git_mode(mode), read_bytes(f"{ctx.home}/versions/{name}") or b"") for _, _, mode, name in copies]
+    weave = Weave(contents[0], Change(owner(copies[0][0]), FOUND))
+    for (actor, tick, _, _), content in zip(copies[1:], contents[1:]):
+        weave.take_step(content, Step(owner(actor), tick, EDIT))
+    return Weave.loaded(weave.dumped(), owner)
+
+
+def probable_writer(ctx: Context, path: str, checkout: str) -> int:
+    """The session whose script was the only one running there when the file last changed."""
+    status = next(filter(None, map(status_of, [path, *folders_above(path)])), None)  # a removal marks its folder
+    moment = change_time(status) if status and checkout else 0
+    then: dict[str, Any] = {"checkout": checkout, "began": Between(high=moment + 1)}
+    ended = ctx.ledger.find(Script, ended=Between(moment - 1, moment + HOUR * 10**9), **then)
+    return sole_actor(
+        ctx, [row.actor for row in ended] + [row.actor for row in ctx.ledger.find(OpenCall, script=1, **then)]
     )
 
 
-def stops_undone(turn: Turn, item: Pending) -> list[Deed]:
-    """The earlier stops of a service and its parts. After a start, what it is a part of is not stopped as a whole."""
-    stops = turn.ledger.find(Deed, "key = ?", item.key) + turn.ledger.beneath(Deed, item.key)
-    if item.how != STOP:
-        stops += turn.ledger.find(Deed, "key = ?", keys_around(item.key)[-1])
-        stops += [deed for deed in stops_by(turn, item.manager) if EVERY_SERVICE in (deed.key, item.key)]
-    return stops
+def sole_actor(ctx: Context, numbers: Iterable[int]) -> int:
+    """The one actor among these, or the one session that they all belong to."""
+    actors = {ctx.owner(number) for number in numbers}
+    sessions = actors if len(actors) == 1 else {ctx.actor(number).parent or number for number in actors}
+    return sessions.pop() if len(sessions) == 1 else NOBODY
 
 
-def stops_by(turn: Turn, manager: str) -> list[Deed]:
-    return turn.ledger.find(Deed, "key > 'service:' AND manager = ?", manager) if manager else []
+def blame(ctx: Context, seen: Sighting, intents: Sequence[Intent], calls: dict[int, OpenCall], tick: int) -> None:
+    """A change belongs to the call that named the file, else to the only session that runs a script there, else to
+    nobody. Of several calls that named it, one that foretold the result is the likeliest, then one that has ended."""
+    digest, key = digest_of(seen.content), seen.file.key
+
+    def likelihood(intent: Intent) -> tuple[bool, bool, bool, bool, int]:
+        call = calls[intent.call]
+        return (
+            intent.digest == digest,
+            call.number == ctx.finishing,
+            not call.background,
+            not intent.digest,
+            intent.call,
+        )
+
+    scripts = [call for call in calls.values() if call.script]
+    scripts = [c for c in scripts if c.checkout == seen.file.checkout or ctx.ledger.one(Work, key=key, actor=c.actor)]
+    seen.intent = max((intent for intent in intents if intent.call in calls), key=likelihood, default=None)
+    actor = ctx.owner(seen.intent.actor) if seen.intent else sole_actor(ctx, (call.actor for call in scripts))
+    seen.call = calls[seen.intent.call] if seen.intent else scripts[0] if actor else None
+    step = Step(actor * (ctx.actor(actor).host != PERSON), max(tick, seen.file.tick) + 1, SCRIPT)
+    view = ctx.ledger.one(View, key=key, actor=actor) if actor else None
+    step.seen = view.seen if view else 0
+    # A file that git cannot give back has no committed lines: all that it held is at stake if it was never read.
+    step.began = 0 if seen.file.private and not step.seen else ctx.actor(actor).parent or actor
+    if seen.intent:
+        step.how, step.quotes = seen.intent.how, bool(seen.intent.quotes)
+        step.deliberate = step.quotes or (step.how == REPLACE and step.seen >= seen.file.tick)
+    seen.step = step
 
 
-def versions_changed(turn: Turn, pending: Iterable[Pending]) -> Iterator[tuple[Pending, Version]]:
-    for item in pending:
-        if item.how in FILE_HOWS and item.how != READ and turn.budget.seconds() > 0.3:
-            now = turn.version(item.path)
-            if now.differs(item.stamp, item.digest):
-                yield item, now
+def begin_weave(ctx: Context, seen: Sighting, intents: Sequence[Intent]) -> Weave:
+    """For a file that was not followed. If a call named it and it has changed since, there was no time to look first."""
+    file = seen.file
+    named = next((intent for intent in intents if intent.stamp != stamp_of(seen.status)), None)
+    file.checkout = seen.checkout.root if seen.checkout else ""
+    file.twin = f"{seen.checkout.common} {seen.name}" if seen.checkout else ""
+    file.position, file.verified, file.private = ctx.position(file.checkout), 0, int(not seen.checkout)
+    if named and named.stamp == ABSENT:
+        return Weave((NO_FILE, b""), Change(NOBODY, FOUND))
+    if named:
+        seen.intent = named
+        return Weave(seen.content, Change(ctx.owner(named.actor), FOUND))
+    return Weave(seen.content, Change(probable_writer(ctx, file.path, file.checkout), FOUND, PROBABLE))
 
 
-def is_anothers(turn: Turn, flight: Flight, item: Pending, now: Version, ended: bool) -> bool:
-    """Whether another actor has written this version since the call began, or another call may be writing it."""
-    since = "key = ? AND actor != ? AND stamp = ? AND wrote > ?"
-    if turn.ledger.find(View, since, item.key, flight.actor, now.stamp, flight.tick):
-        return True
-    if ended or (flight.actor == turn.me.id and not flight.loose):
+def take_step(seen: Sighting, commits: dict[str, Content | None]) -> None:
+    """Brings the weave up to date with the file, and then with each commit that HEAD has named. In that order, lines
+    that a commit hook reformatted are still their writer's when they are found in the commit."""
+    weave, step = seen.weave, seen.step
+    contents = {commit: content for commit, content in commits.items() if content}
+    if contents and not seen.file.verified and not seen.source:
+        weave.take_commit(next(iter(contents.values())), is_first=True)
+    seen.before = weave.content()
+    if step.tick:
+        weave.take_step(seen.content, step)
+    for commit, content in first(contents.items(), MAX_VISITED + 1)[len(commits) > 1 :]:
+        seen.committed[commit] = weave.take_commit(content)
+    seen.harmed = weave.harmed(step) if step.tick and not seen.moved_away else {}
+    if step.tick and step.actor:
+        weave.adopt_strays(step, itertools.chain(*seen.harmed.values()))
+
+
+def is_not_its_doing(seen: Sighting) -> bool:
+    """Whether a call whose end is not known was blamed for a mere revert, which is not what it set out to do."""
+    intent, call, step = seen.intent, seen.call, seen.step
+    if not (intent and call and seen.harmed) or intent.how not in (EDIT, REPLACE):
         return False
-    rivals = turn.ledger.find(Flight, "due > 0 AND NOT loose AND tick != ?", flight.tick)
-    return any(other.key == item.key and other.how != READ for rival in rivals for other in pending_of(rival))
+    is_doubtful = intent.digest != digest_of(seen.content) if intent.digest else call.background and intent.how == EDIT
+    return bool(is_doubtful) and not any(p.here and p.born.tick == step.tick for p in seen.weave.pieces())
 
 
-def is_undone(turn: Turn, flight: Flight, item: Pending, now: Version) -> bool:
-    """Whether the file is gone or back as it was before someone's work, which is not what the call was to do."""
-    earlier = (work.earlier.split() for work in turn.ledger.find(Work, "key = ? AND +open = 1", item.key))
-    if now.exists and not any(now.digest in digests for digests in earlier):
+class Survey:
+    """Looks at one batch of files. All that it learns is in its sightings, and nothing is recorded yet."""
+
+    def __init__(self, ctx: Context, paths: dict[str, str], verify: Collection[str], moves: dict[str, File]) -> None:
+        self.ctx, self.verify, self.moves = ctx, verify, moves
+        self.calls = {call.number: call for call in ctx.ledger.find(OpenCall, denial="")}
+        for call in self.calls.values():  # the script of a dead session changes nothing
+            call.script = call.script and is_live(ctx, call.actor)
+        self.intents, self.tick = ctx.ledger.by_key(Intent, paths, reads=0), ctx.ledger.state().tick
+        self.sightings: list[Sighting] = []
+        self.count, size = 0, 0  # of the paths that it got to
+        files, gone = ctx.ledger.files(paths), {source.key for source in moves.values()}
+        for key, path in paths.items():
+            if self.count and (size > BATCH_SIZE or ctx.budget.seconds() < TIME_TO_LOOK):
+                break
+            seen = Sighting(ctx, key, path, files.get(key))
+            seen.source, seen.moved_away = moves.get(key), key in gone
+            self.count, size = self.count + 1, size + len(seen.content[1]) + seen.file.size
+            if not self.is_being_written(seen):
+                self.sightings.append(seen)
+        for group in grouped(
+            filter(self.look, self.sightings), lambda seen: (seen.file.checkout, seen.file.position)
+        ).values():
+            self.ask_git(group)
+
+    def is_being_written(self, seen: Sighting) -> bool:
+        """`command > file` empties the file first. To a bystander, that would look like a loss."""
+        calls = (self.calls.get(intent.call) for intent in self.intents.get(seen.file.key, ()) if intent.how == REPLACE)
+        running = (call for call in calls if call and not (call.ended or call.number == self.ctx.finishing))
+        return bool(seen.known and seen.content[0] and not seen.content[1]) and any(
+            not call.unreported for call in running
+        )
+
+    def start(self, seen: Sighting) -> None:
+        """Puts the weave as it was stored into the sighting."""
+        ctx, intents = self.ctx, self.intents.get(seen.file.key, ())
+        weave = load_weave(ctx, seen.known) if seen.known else None
+        seen.is_stored = bool(weave) and not seen.file.weave.startswith("[")
+        seen.weave = weave or begin_weave(ctx, seen, intents)
+        if seen.source or seen.weave.content() != seen.content:
+            blame(ctx, seen, intents, self.calls, self.tick)
+        if seen.source and (moved := load_weave(ctx, seen.source)):
+            moved.move(Change(seen.step.actor, seen.step.tick - 1, MOVED))
+            seen.weave, seen.step.how = moved, EDIT
+
+    def finish(self, seen: Sighting, commits: dict[str, Content | None]) -> None:
+        take_step(seen, commits)
+        if is_not_its_doing(seen):
+            del self.intents[seen.file.key]
+            self.start(seen)
+            take_step(seen, commits)
+
+    def look(self, seen: Sighting) -> bool:
+        """Returns whether git must be asked. It is not for an ordinary edit: that waits until someone needs to know."""
+        self.start(seen)
+        file, found = seen.file, seen.weave.found
+        has_moved = file.position != self.ctx.position(file.checkout)
+        is_urgent = file.key in self.verify or seen.source or (found.actor and found.kind != PROBABLE)
+        if seen.checkout and (is_urgent and (self.ctx.is_command or has_moved or not file.verified)):
+            return True
+        if seen.checkout and has_moved and (file.dirty or seen.step.tick):
+            return True
+        if has_moved:  # nothing in it is at stake, so the version that is there can stand for HEAD again
+            file.position, file.verified = self.ctx.position(file.checkout), 0
+        self.finish(seen, {})
+        is_suspect = any(outcome_for(self.ctx, seen, victim) for victim in seen.harmed)
+        if seen.checkout and is_suspect and not file.verified:
+            self.start(seen)
+            return True
         return False
-    if item.content:
-        return now.digest != item.content
-    if item.added:
-        return words_in(now.data or b"").isdisjoint(item.added.encode().split())
-    return bool(flight.background) and item.how == EDIT
+
+    def ask_git(self, group: Sequence[Sighting]) -> None:
+        """For files of one checkout, whose weaves were last compared with HEAD at the same position."""
+        checkout, position = group[0].checkout, self.ctx.position(group[0].file.checkout)
+        assert checkout
+        git, names = self.ctx.git(checkout), {seen.name for seen in group}
+        commits = {commit: git.contents(commit, names) for commit in checkout.visited_since(group[0].file.position)}
+        head = commits["HEAD"]
+        ignored = git.ignored(new) if (new := [name for name in names if head[name] == (NO_FILE, b"")]) else set()
+        changed = git.status("--", *literal(hidden)) if (hidden := [n for n in names if not head[n]]) else {}
+        for seen in group:
+            # A large or filtered file cannot be compared here, but git knows whether it is as in HEAD.
+            head[seen.name] = head[seen.name] or (None if seen.name in changed else seen.content)
+            is_known = not git.problem and seen.name not in ignored
+            self.finish(seen, {commit: contents[seen.name] for commit, contents in commits.items() if is_known})
+            if not git.problem:
+                seen.file.position, seen.file.verified, seen.file.private = position, 1, int(seen.name in ignored)
+                seen.is_stored = False
 
 
-def find_changes(turn: Turn, flight: Flight, pending: Iterable[Pending], ended: bool) -> tuple[list[Change], set[str]]:
-    """What the call changed, and the keys of the files that something else has undone, which are left to Watching."""
-    changes, undone = [], set()
-    for item, now in versions_changed(turn, pending):
-        if is_anothers(turn, flight, item, now, ended):
-            continue
-        if is_undone(turn, flight, item, now):
-            undone.add(item.key)
+def find_stashed(ctx: Context, sightings: Iterable[Sighting]) -> None:
+    """Work that a stash entry holds is set aside, and not lost."""
+    for checkout, group in grouped((seen for seen in sightings if seen.harmed), lambda seen: seen.checkout).items():
+        entries = checkout.stashes()[:1] if checkout else []
+        names = {seen.name for seen in group}
+        for commit in [name for entry in entries for name in (entry, entry + "^3")]:  # the second has untracked files
+            contents = ctx.git(checkout).contents(commit, names)
+            for seen in group:
+                held, pieces = contents[seen.name], list(itertools.chain(*seen.harmed.values()))
+                lines = set(map(essence, lines_of(held[1]))) if held else set()
+                taken = {
+                    essence(line)
+                    for p in set(pieces) & set(seen.weave.strands[1])
+                    if p.was
+                    for line in lines_of(p.text)
+                }
+                if (
+                    held
+                    and commit == entries[0]
+                    and held == seen.before
+                    or (taken and taken <= lines and held != seen.weave.content("head"))
+                ):
+                    seen.stash = "stash:" + entries[0]
+
+
+def outcome_for(ctx: Context, seen: Sighting, victim: int) -> tuple[str, str] | None:
+    """The note for the writer whose lines a step hit, and the one for whoever did it. None if no copy is to be kept."""
+    step, pieces = seen.step, seen.harmed[victim]
+    has_seen = all(piece.undid and step.has_seen(piece.undid) for piece in pieces)
+    is_knowing = has_seen and step.actor and not step.removes
+    quiet = ("", "") if step.how in (SCRIPT, REVERT) else None  # a copy, since its text did not show what it would do
+    if victim == step.actor:
+        return quiet if victim else None
+    if victim == NOBODY:
+        is_outside = step.seen and not has_seen and step.how in (REPLACE, REMOVE)
+        return ("", "outside") if is_outside else quiet if is_knowing or step.how == EDIT else ("", "")
+    if seen.stash:
+        return "set aside", ""
+    if step.actor == NOBODY:
+        return "gone", ""
+    if not is_live(ctx, victim):
+        return quiet if is_knowing else ("lost", "left")
+    if is_knowing and victim == ctx.actor(step.actor).parent:
+        return quiet
+    if is_knowing and all(piece.added_by() for piece in pieces):
+        return "built on", ""
+    return "lost", "blamed" if step.how == SCRIPT else "destroyed" * (step.how != RESTORE)
+
+
+def loss_id(ctx: Context, call: OpenCall | None, victim: int = -1) -> str:
+    """What one call costs one writer is one loss, even if it takes several hooks to find all of it. With no victim it
+    is what an `undo` or a `restore` replaced, and the command can name it before the hook after it has saved it."""
+    seed = f"{call.number} {call.at}" if call else ctx.seed
+    return f"{zlib.crc32(f'{seed} {victim}'.encode()):08x}"
+
+
+class Damage:
+    """What one cause did to one writer's lines, in any number of files."""
+
+    def __init__(self, ctx: Context, seen: Sighting, victim: int) -> None:
+        self.loss = Loss(ctx.home, loss_id(ctx, seen.call, victim))
+        self.victim, self.doer, self.stash, self.checkout = (
+            victim,
+            ctx.actor(seen.step.actor),
+            seen.stash,
+            seen.file.checkout,
+        )
+        self.notes = ("", "")
+        self.files: list[tuple[File, int, dict[str, Content]]] = []
+        self.uncopied: list[str] = []
+
+    def add(self, seen: Sighting, pieces: Sequence[Piece], notes: tuple[str, str]) -> None:
+        self.notes = max(self.notes, notes, key=lambda notes: (bool(notes[1]), bool(notes[0])))
+        mended = seen.weave.mended(pieces, seen.step) if pieces else seen.before
+        lines = sum(len(lines_of(piece.text)) for piece in set(pieces) - set(seen.weave.strands[0]))
+        if seen.before[1].startswith(TOO_LARGE):
+            self.uncopied.append(seen.file.path)
         else:
-            changes.append(Change(turn, turn.actor(flight.actor), item, now))
-    return changes, undone
+            self.files.append(
+                (seen.known or seen.file, lines, {SAVED: seen.before, MENDED: mended, LEFT: seen.content})
+            )
+
+    def tell(self, ctx: Context) -> None:
+        victim, paths = ctx.actor(self.victim), [*self.loss.paths(), *self.uncopied]
+        lines = counted(sum(entry["lines"] for entry in self.loss.files) + len(self.uncopied), "line")
+        loss = self.loss.id * bool(self.loss.files)
+        for kind, reader, other in zip(self.notes, (victim, self.doer), (self.doer, victim)):
+            rest = f" No copy of {listed(self.uncopied, reader.cwd, 3)} could be kept." * bool(self.uncopied)
+            if kind:
+                ctx.tell(reader, kind, paths, other, lines=lines, loss=loss * (kind != "set aside"), rest=rest)
+        if self.stash and self.victim > 0:
+            ctx.ledger.put(Stashed(key=self.stash, actor=self.victim, checkout=self.checkout, loss=loss, at=ctx.now))
 
 
-def made_by(turn: Turn, flight: Flight) -> list[str]:
-    plan, makes = Plan(turn.settings, turn.budget), json.loads(flight.makes)
-    try:
-        return objects_made(plan, makes, flight.began, lambda key: bool(turn.ledger.find(Deed, "key = ?", key)))
-    except Unchecked as error:  # its files are still to be settled
-        log_fault(turn.settings, error)
+def damages_in(ctx: Context, sightings: Iterable[Sighting]) -> list[Damage]:
+    damages: dict[str, Damage] = {}
+    for seen in sightings:
+        outcomes = {victim: outcome_for(ctx, seen, victim) for victim in seen.harmed}
+        outcomes.update({-1: ("", "")} if seen.step.how in (UNDO, RESTORE) and seen.step.tick else {})
+        for victim, notes in outcomes.items():
+            if notes:
+                name = loss_id(ctx, seen.call, victim)
+                damages[name] = damages.get(name) or Damage(ctx, seen, victim)
+                damages[name].add(seen, seen.harmed.get(victim, []), notes)
+    return list(damages.values())
+
+
+def store_weave(ctx: Context, seen: Sighting, tick: int) -> list[str]:
+    """Brings the file's row up to date, and returns the path of what it wrote. A weave is never changed in place, so
+    the row names a whole one at every moment. It is not synced: the file itself is the first copy."""
+    file, status = seen.file, seen.status
+    # A second write within the same tick of the disk's clock would leave the same stamp, so that one is not trusted.
+    file.stamp = stamp_of(status) + "?" * bool(status and abs(change_time(status) - ctx.disk_time) < 10**6)
+    file.digest, file.tick = digest_of(seen.content), seen.step.tick or file.tick or tick
+    file.permissions = stat.S_IMODE(status.st_mode) if status and seen.content[0] != LINK else file.permissions
+    file.is_new = file.is_new or bool(seen.content[0] and not seen.before[0])
+    if seen.is_stored and not seen.step.tick:
         return []
+    data = seen.weave.dumped() if seen.weave.pieces() else b""
+    file.weave, file.size = os.urandom(8).hex() * bool(data), len(data)
+    if ctx.ledger.read_only or not data:
+        ctx.unsaved[file.weave] = data
+        return []
+    os.makedirs(ctx.home + "/versions", 0o700, exist_ok=True)
+    write_private(f"{ctx.home}/versions/{file.weave}", data)
+    return [f"{ctx.home}/versions/{file.weave}"]
 
 
-def is_over(item: Pending, ran: bool, written: bool) -> bool:
-    """Whether a call that is still running has done with a resource, so that a further change is someone else's."""
-    return written if item.later == ONCE else ran and item.later == NEVER
+def record_sighting(ctx: Context, seen: Sighting, tally: dict[int, list[int]], earlier: Sequence[Work]) -> None:
+    ledger, file, step = ctx.ledger, seen.file, seen.step
+    file.dirty, file.at = int(bool(tally)), ctx.now
+    keep = KEEP_WORK if tally and not file.private else KEEP if seen.harmed or tally else DAY
+    file.until = ctx.now + keep if seen.committed or step.tick else max(file.until, ctx.now + keep)
+    if seen.known and seen.known.weave != file.weave:
+        ledger.afterwards += copies_of(ctx, seen.known)
+    ledger.put(file)
+    known = {work.actor: work for work in earlier}
+    ledger.remove(*(work for work in earlier if work.actor not in tally))
+    for actor, (added, removed, matters) in tally.items():
+        work = known.get(actor) or Work(key=file.key, actor=actor, path=file.path, mark=file.tick, at=ctx.now)
+        work.at = ctx.now if actor == step.actor else work.at
+        vars(work).update(checkout=file.checkout, added=added, removed=removed, matters=matters, private=file.private)
+        ledger.put(work)
+    if step.actor:
+        record_write(ctx, seen)
+    if seen.intent and seen.intent.claims:
+        confirm_claim(ctx, seen.intent)
+    if seen.intent and seen.intent.later == ONCE and (seen.content[1] or not seen.content[0]):
+        ledger.remove(seen.intent)  # a background command has written it, and what comes later is someone else's
+    for claim in ledger.find(Claim, key=seen.source.key, manual=0) if seen.source else ():
+        ledger.put(Claim(**{**vars(claim), "key": file.key, "path": file.path}))
+    # A claim ends when its work is committed or taken back. One whose work a peer destroyed goes on.
+    done = {step.actor, *known} - set(tally) - (set(seen.harmed) - {step.actor}) - {NOBODY}
+    if not tally and any(seen.committed.values()):
+        ledger.drop(Claim, key=file.key, manual=0, confirmed=1)
+    elif done:
+        ledger.drop(Claim, key=file.key, actor=list(done), manual=0, confirmed=1)
 
 
-def record_unseen(turn: Turn, flight: Flight, pending: Sequence[Pending], failed: bool) -> None:
-    """What a call that ran has done without leaving a trace on the disk."""
-    actor = turn.actor(flight.actor)
-    for item in pending:
-        if item.how == READ and not (failed and item.digest == ABSENT):
-            record_read(turn, actor, item)
-        elif item.how not in FILE_HOWS and not (failed and item.last):
-            record_other(turn, actor, flight, item)
+def record_write(ctx: Context, seen: Sighting) -> None:
+    file, step = seen.file, seen.step
+    view = ctx.ledger.one(View, key=file.key, actor=step.actor) or View(key=file.key, actor=step.actor, path=file.path)
+    view.wrote, view.at = step.tick, ctx.now
+    if step.how in (REPLACE, REMOVE) or (seen.known and view.digest == seen.known.digest and step.quotes):
+        view.seen, view.digest = step.tick, file.digest
+    ctx.ledger.put(view)
+    if seen.checkout and seen.intent and seen.intent.claims:
+        ctx.ledger.put(Authorship(key=seen.checkout.key(), actor=step.actor, mark=step.tick, at=ctx.now))
 
 
-def settle(turn: Turn, flight: Flight, final: bool, reported: bool = False, failed: bool = False) -> None:
-    """With `reported`, the host has said that the call ran. Otherwise only its files can tell."""
-    ledger, actor, pending = turn.ledger, turn.actor(flight.actor), pending_of(flight)
-    ended = reported or (final and not flight.background)
-    changes, undone = find_changes(turn, flight, pending, ended)
-    made = made_by(turn, flight) if reported or (ended and flight.loose) else []
-    idle = not (changes or undone or final or reported)
-    if idle and (flight.loose or turn.now - flight.at < RESERVATION):
+def confirm_claim(ctx: Context, intent: Intent) -> None:
+    actor = ctx.actor(ctx.owner(intent.actor))
+    claim = ctx.ledger.one(Claim, key=intent.key, actor=actor.id)
+    if not claim or (claim.until <= ctx.now and claim.mark != intent.mark):
+        claim = Claim(key=intent.key, actor=actor.id, path=intent.path, mark=intent.mark, since=ctx.now)
+    claim.at, claim.until, claim.confirmed = ctx.now, max(claim.until, ctx.now + ctx.settings.ttl), 1
+    if actor.fate != "ended":
+        ctx.ledger.put(claim)
+
+
+def commits_of_peers(ctx: Context, sightings: Iterable[Sighting]) -> dict[tuple[int, int, str], list[str]]:
+    """For each writer, committer and commit, the files in which the one took in the lines of the other."""
+    found: dict[tuple[int, int, str], list[str]] = {}
+    for checkout, group in grouped(sightings, lambda seen: seen.checkout).items():
+        for name in {name for seen in group for name, writers in seen.committed.items() if writers - {NOBODY}}:
+            commit = ctx.git(checkout).text("rev-parse", name)
+            running = [call for call in ctx.ledger.find(OpenCall, checkout=checkout.root) if COMMIT in call.makes]
+            makers = ctx.ledger.find(Authorship, key="commit:" + commit) or running
+            maker = ctx.actor(sole_actor(ctx, (row.actor for row in makers)))
+            for seen in group if maker.id else ():
+                for writer in map(ctx.actor, seen.committed.get(name, ())):
+                    if writer.session != maker.session and not writer.fate:
+                        found.setdefault((writer.id, maker.id, commit[:7]), []).append(seen.file.path)
+    return found
+
+
+def record(ctx: Context, survey: Survey) -> bool:
+    """Writes the copies, and then lets the ledger name them. Returns False if another process got to a file first."""
+    ledger, sightings, written = ctx.ledger, survey.sightings, []
+    find_stashed(ctx, sightings)
+    damages, commits = damages_in(ctx, sightings), commits_of_peers(ctx, sightings)
+    tallies = [{actor: counts for actor, counts in seen.weave.tally().items() if actor} for seen in sightings]
+    try:
+        for damage in (damage for damage in damages if damage.files and not ledger.read_only):
+            cause = f"changed by {who(damage.doer)}" if damage.doer.id else "changed outside any session"
+            written += damage.loss.add(cause, damage.victim != NOBODY, damage.files)
+        for seen, tally in zip(sightings, tallies):
+            # A scratch file that was made and removed again leaves no copy behind.
+            is_spent = not (seen.content[0] or tally or any(outcome_for(ctx, seen, victim) for victim in seen.harmed))
+            if (
+                is_spent
+                and seen.step.tick
+                and seen.step.how != UNDO
+                and (seen.file.private or not seen.weave.content("head")[0])
+            ):
+                seen.weave = Weave(seen.content, seen.weave.found)
+            written += store_weave(ctx, seen, survey.tick)
+        with ledger:
+            files = ledger.files(seen.file.key for seen in sightings)
+            if any(vars(files.get(seen.file.key, Row())) != vars(seen.known or Row()) for seen in sightings):
+                return False
+            ledger.tick(
+                max([0, *(seen.file.tick for seen in sightings)]),
+                sum(len(seen.content[1]) for seen in sightings if seen.harmed or not seen.known),
+            )
+            work = ledger.by_key(Work, files)
+            for seen, tally in zip(sightings, tallies):
+                record_sighting(ctx, seen, tally, work.get(seen.file.key, ()))
+            for damage in damages:
+                damage.tell(ctx)
+            for (writer, maker, commit), paths in commits.items():
+                ctx.tell(ctx.actor(writer), "committed", paths, ctx.actor(maker), commit=commit)
+        written = []
+    finally:
+        for path in written:
+            remove_file(path)
+    for damage in (damage for damage in damages if any(damage.notes)):
+        ctx.log("lost", ctx.actor(damage.victim), f"{listed(damage.loss.paths(), '', 3)} saved as {damage.loss.id}")
+    return True
+
+
+def find_moves(ctx: Context, due: dict[str, str], files: dict[str, File]) -> dict[str, File]:
+    """For each file that has appeared, the one with uncommitted work that it was before. A call may have said so;
+    otherwise it is known by its content. Adds the new files that nobody named to `due`."""
+    gone = {key: files[key] for key in due if key in files and files[key].digest != ABSENT and not status_of(due[key])}
+    gone = {key: file for key, file in gone.items() if file.dirty}
+    if not gone:
+        return {}
+    named = {intent.key: intent for rows in ctx.ledger.by_key(Intent, due, reads=0).values() for intent in rows}
+    fresh = {intent.key: intent.path for intent in ctx.ledger.find(Intent, stamp=ABSENT, reads=0)}
+    unexplained = (file for key, file in gone.items() if key not in named or named[key].how == MOVE)
+    for checkout in filter(None, {ctx.checkout(file.checkout) for file in unexplained}):
+        paths = (
+            f"{checkout.root}/{name}"
+            for name, letters in ctx.git(checkout).status("-uall").items()
+            if letters[0] in "?A"
+        )
+        fresh.update((key_of(path), path) for path in first(paths, MAX_FILES))
+    by_digest, followed = grouped(gone.values(), lambda file: file.digest), ctx.ledger.files(fresh)
+    sizes, moves = {digest.partition("-")[0] for digest in by_digest}, {}
+    for key, path in fresh.items():
+        if not os.path.lexists(path) or (key in followed and followed[key].digest != ABSENT):
+            continue
+        alike = by_digest.get(digest_of(content_of(path)), []) if f"{size_of(path):x}" in sizes else []
+        alike.sort(key=lambda file: os.path.basename(file.path) != os.path.basename(path))
+        said = [named[key].source] if key in named else []
+        if source := next((gone.pop(name) for name in said + [file.key for file in alike] if name in gone), None):
+            moves[key], due[key] = source, path
+    return moves
+
+
+def is_outdated(ctx: Context, path: str, stamp: str, checkout: str, position: str) -> bool:
+    return stamp_of(status_of(path)) != stamp or position not in ("", ctx.position(checkout))
+
+
+def observe(ctx: Context, paths: dict[str, str], verify: Collection[str] = ()) -> bool:
+    """Follows these files, given by key, and records what has happened to them. For those in `verify` it also makes
+    sure of what is committed. Returns whether there was time and room for all: the rest keep their old weaves, so a
+    later call finds the same."""
+    files = ctx.ledger.files(paths)
+
+    def is_due(file: File | None) -> bool:
+        if not file or (file.key in verify and file.checkout and (ctx.is_command or not file.verified)):
+            return True
+        return is_outdated(
+            ctx, file.path, file.stamp, file.checkout, file.position * bool(file.dirty or file.key in verify)
+        )
+
+    due = {key: path for key, path in paths.items() if is_due(files.get(key))}
+    moves = find_moves(ctx, due, files)
+    waiting = sorted(due, key=lambda key: key not in moves)  # a moved file takes its weave along before that is changed
+    try:
+        while waiting and ctx.budget.seconds() > TIME_TO_LOOK:
+            survey = Survey(ctx, {key: due[key] for key in waiting[:BATCH_FILES]}, verify, moves)
+            if record(ctx, survey):
+                del waiting[: survey.count]
+            else:
+                ctx.positions.clear()
+    except OSError as error:  # a full disk must stop no other check
+        log_fault(ctx.settings, error)
+    return not waiting
+
+
+def look_over(ctx: Context, checkout: str | None = None, actor: int = 0, most: int = -1) -> dict[str, str]:
+    """The followed files in a checkout, and those that an actor wrote last, that may have changed. One stat each."""
+    rows = ctx.ledger.stamps(checkout, actor, most)
+    return {key: path for key, path, stamp, root, position in rows if is_outdated(ctx, path, stamp, root, position)}
+
+
+def forget(ctx: Context, keys: Collection[str] | None) -> int:
+    """Deletes every copy of these files and of those beneath them, or of all files. Returns how many had any."""
+
+    def is_chosen(path: str) -> bool:
+        return keys is None or any(key in keys for key in keys_around(key_of(path)))
+
+    paths = set()
+    with ctx.ledger:
+        for file in (file for file in ctx.ledger.find(File) if is_chosen(file.path)):
+            paths.add(file.path)
+            drop_file(ctx, file)
+    for loss in all_losses(ctx.home):
+        paths.update(filter(is_chosen, loss.paths()))
+        loss.forget(is_chosen)
+    return len(paths)
+
+
+def drop_file(ctx: Context, file: File) -> None:
+    ctx.ledger.remove(file)
+    ctx.ledger.drop(Work, key=file.key)
+    ctx.ledger.afterwards += copies_of(ctx, file)
+
+
+# ======================================================================================================================
+# Calls: what is recorded when a call that was let through ends, or is found to have ended
+# ======================================================================================================================
+
+RESERVATION = 5 * MINUTE  # how long a write that has not happened yet blocks others
+MADE_BY_REFLOG = r"commit|cherry-pick|revert|am\b|.*\((?:pick|reword|squash|fixup|continue|edit)\)|.*: Merge made"
+
+
+def record_read(ctx: Context, actor: int, path: str, tick: int, digest: str, glimpsed: str = "") -> None:
+    ledger, key = ctx.ledger, key_of(path)
+    view = ledger.one(View, key=key, actor=actor) or View(key=key, actor=actor, path=path)
+    view.seen, view.digest, view.glimpsed = max(view.seen, tick), digest, glimpsed
+    view.at = view.at if view.wrote and view.at > ctx.now - DAY else ctx.now
+    ledger.put(view)
+    ledger.change(File, {"until": ctx.now + DAY}, key=key, until=Between(high=ctx.now + DAY / 2))
+    if not ctx.actor(actor).batches:  # then to read the file is the sign that a denial was seen
+        ledger.change(Warned, {"unread": ""}, actor=actor, key=key)
+
+
+def show(ctx: Context, paths: dict[str, str], lines: range | None = None) -> None:
+    """The caller has been shown these files, or these lines of them."""
+    observe(ctx, paths)
+    for file in ctx.ledger.files(paths).values():
+        view = ctx.ledger.one(View, key=file.key, actor=ctx.me.id) or View()
+        weave = load_weave(ctx, file) if lines and file.tick > view.seen else None
+        steps = weave.steps_within(lines, view.seen, ctx.me.id) if weave and lines else {}
+        skipped = [
+            tick for tick, is_within in steps.items() if not is_within and str(tick) not in view.glimpsed.split()
+        ]
+        glimpsed = " ".join(str(tick) for tick in steps if skipped and tick not in skipped)
+        with ctx.ledger:
+            record_read(
+                ctx,
+                ctx.me.id,
+                file.path,
+                min(skipped, default=file.tick + 1) - 1,
+                file.digest * (not skipped),
+                glimpsed,
+            )
+
+
+def record_service(ctx: Context, call: OpenCall, intent: Intent) -> None:
+    """A service or a remote thing cannot be looked at: the call's success is the evidence."""
+    ledger = ctx.ledger
+    if intent.how != CHANGE:
+        ledger.remove(*stops_undone(ctx, intent))
+    if intent.how != STOP:
+        confirm_claim(ctx, intent)
         return
-    assumed = reported or (final and bool(flight.loose))
-    written = {change.before.key for change in changes if change.now.size or not change.now.exists}
-    over = [item for item in pending if final or item.key in undone or is_over(item, assumed, item.key in written)]
-    twins = twins_of(turn, actor, changes)
-    loss = loss_after(turn, flight, changes)
-    saved = loss.paths()
-    with ledger:
-        stands = ledger.one(Flight, actor.id, flight.id)
-        if not stands or (stands.due, stands.pending) != (flight.due, flight.pending):
-            for change in changes:
-                turn.drop_copy(change.copy)
-            return  # the same event came through another door
-        if assumed:
-            record_unseen(turn, flight, pending, failed)
-        for change in changes:
-            record_change(turn, actor, change)
-        for key in made:
-            ledger.put(Deed(key=key, actor=actor.id, mark=ledger.tick(), at=turn.now))
-        announced = tell_of_changes(turn, actor, changes, loss.id, saved)
-        tell_of_twins(turn, actor, twins)
-        for item in over:
-            ledger.drop(Claim, "key = ? AND actor = ? AND NOT firm", item.key, flight.actor)
-        if final:
-            land(turn, flight)
-        else:
-            fly_on(turn, flight, sorted(set(pending) - set(over), key=lambda item: item.key), changes)
-    if saved:
-        unharmed = {item.path for item in over if item.saved and item.key not in undone}
-        loss.trim(unharmed - {change.now.path for change in changes}, announced, (change.now for change in changes))
-    if any(key.startswith(COMMIT) for key in made):
-        close_committed(turn, ledger.find(Work, "checkout = ? AND open = 1", flight.checkout))
+    for keys in (intent.key, beneath(intent.key)):
+        ledger.drop(Claim, key=keys, manual=0)
+    stop = Authorship(key=intent.key, actor=ctx.owner(call.actor), why=call.why, manager=intent.manager)
+    stop.mark, stop.at = ledger.tick(), ctx.now
+    ledger.put(stop)
 
 
-def loss_after(turn: Turn, flight: Flight, changes: Sequence[Change]) -> Loss:
-    """What was saved before the call, with any other actor's destroyed version that a crash or a full disk kept out."""
-    loss = Loss(turn.home, flight.loss)
-    if flight.loss:
-        loss.load()
-    lost = []
-    for change in changes:
-        theirs = [work for work in change.destroyed if work is not change.mine]
-        if theirs and theirs[0].copy:  # the newest
-            lost.append(theirs[0])
-    later = {work.path for work in lost if work.tick > flight.tick}  # written while the call waited for permission
-    if later & loss.paths():
-        loss.trim(later, False)
-    saved = loss.paths()
-    versions = ((work.path, work.mode, kept_version(turn.home, work)) for work in lost if work.path not in saved)
-    loss.save(f"changed by {who(turn.actor(flight.actor))}", versions, Budget())
-    return loss
-
-
-def land(turn: Turn, flight: Flight) -> None:
-    if flight.opaque:
-        turn.ledger.update(flight, due=0, ended=turn.disk_time, pending="[]", makes="[]", why="")
-    else:
-        turn.ledger.remove(flight)
-
-
-def fly_on(turn: Turn, flight: Flight, pending: Sequence[Pending], changes: Sequence[Change]) -> None:
-    """The call may write more. A file that keeps changing, such as a log, is looked at once a minute."""
-    for change in changes:
-        vars(change.before).update(stamp=change.now.stamp, digest=change.now.digest, saved="")
-    set_pending(flight, pending)
-    keeps_changing = not set(pending).isdisjoint(change.before for change in changes)
-    flight.due = turn.now + MINUTE if keeps_changing or not flight.loose else turn.now
-    if flight.loose and not pending:  # nothing is left to look for until it is given up
-        flight.due = flight.at + turn.settings.ttl
-    turn.ledger.put(flight)
-
-
-def readers_of_change(actor: Actor, change: Change) -> Iterator[tuple[int, str, int]]:
-    """Who is told, with which note, about whom."""
-    before = change.before
-    for work in change.owners:
-        destroyed = work in change.destroyed
-        if work.actor == actor.parent:  # whose work a subagent is there to change, if it knows of it
-            if destroyed and before.unseen and (work.tick > actor.id or before.how == REVERT):
-                yield work.actor, "overwritten", actor.id
-        elif destroyed or (before.saved == PEERS and work is change.open[0]):
-            yield work.actor, "overwritten" if destroyed or before.how != EDIT else "edited", actor.id
-            if destroyed and before.how != MOVE:
-                yield actor.id, "overwrote", work.actor
-    if before.saved == OUTSIDE:
-        yield actor.id, OUTSIDE, actor.id
-    for work in change.destroyed:
-        if before.saved == LEFT and work is not change.mine:
-            yield actor.id, LEFT, actor.id
-            yield work.actor, "overwritten", actor.id  # for the day that it is resumed
-
-
-def tell_of_changes(turn: Turn, actor: Actor, changes: Sequence[Change], loss: str, saved: set[str]) -> bool:
-    """One note for each reader and kind. Returns whether there was any."""
-    notes: dict[tuple[int, str, int], set[str]] = {}
-    for change in changes:
-        for reader in readers_of_change(actor, change):
-            notes.setdefault(reader, set()).add(change.now.path)
-    tell_of_loss(turn, notes, loss, saved)
-    return bool(notes)
-
-
-def tell_of_loss(turn: Turn, notes: dict[tuple[int, str, int], set[str]], loss: str, saved: set[str]) -> None:
-    """Takes the paths for each reader, kind of note and other actor."""
-    for (number, kind, other), paths in notes.items():
-        reader = turn.actor(number)
-        text = worded(kind, reader, paths, turn.actor(other)) + no_copy(paths - saved, reader.cwd)
-        queue_note(turn, reader, text, loss if paths & saved else "")
-        turn.log("lost", reader, f"{kind} {listed(paths, '', 3)}" + (f" saved as {loss}" if paths & saved else ""))
-
-
-def twins_of(turn: Turn, actor: Actor, changes: Sequence[Change]) -> list[tuple[Change, Work]]:
-    where = "twin = ? AND twin > '' AND open = 1 AND key != ?"
+def stops_undone(ctx: Context, intent: Intent) -> list[Authorship]:
+    """The earlier stops of a service and its parts. After a start, what it is a part of is not stopped as a whole."""
+    starts = intent.how != STOP
     return [
-        (change, work)
-        for change in changes
-        if change.before.claims and change.checkout and os.path.isdir(change.checkout.common + "/worktrees")
-        for work in turn.ledger.find(Work, where, twin_of(change.checkout, change.now.path), change.before.key)
-        if work.actor not in (actor.id, actor.parent)
-        and is_live(turn, turn.actor(work.actor))
-        and not turn.is_committed(work)
+        stop
+        for stop in ctx.ledger.find(Authorship, key=starting("service:"))
+        if is_beneath(stop.key, intent.key)
+        or (starts and is_beneath(intent.key, stop.key))
+        or (starts and EVERY_SERVICE in (stop.key, intent.key) and stop.manager == intent.manager != "")
     ]
 
 
-def tell_of_twins(turn: Turn, actor: Actor, twins: Sequence[tuple[Change, Work]]) -> None:
-    notes: dict[tuple[int, str], list[str]] = {}
-    for change, work in twins:
-        if not turn.ledger.one(Told, actor.id, work.key, "twin", work.mark):
-            turn.ledger.put(Told(actor=actor.id, key=work.key, reason="twin", mark=work.mark, at=turn.now))
-            notes.setdefault((work.actor, work.checkout), []).append(change.now.path)
-    for (other, root), paths in notes.items():
-        queue_note(turn, actor, worded("twin", actor, paths, turn.actor(other), folder=listed([root], actor.cwd)))
-
-
-def try_to_settle(turn: Turn, flight: Flight, final: bool) -> None:
-    """A copy that cannot be made yet must stop no other check. The flight stays, for a later try."""
-    try:
-        settle(turn, flight, final)
-    except OSError as error:
-        log_fault(turn.settings, error)
-
-
-def settle_overdue(turn: Turn) -> None:
-    """Any actor's calls for which no end has been reported: in the background, cut off by a crash, or just slow."""
-    for flight in turn.ledger.find(Flight, "due > 0 AND due <= ?", turn.now):
-        if turn.budget.seconds() < 1:
-            return
-        over = turn.now >= flight.at + (turn.settings.ttl if flight.loose else DAY)
-        try_to_settle(turn, flight, final=over or bool(turn.actor(flight.actor).fate))
-
-
-def settle_written(turn: Turn) -> None:
-    """A file tool with no hook of its own afterwards is over once it has written and the caller makes another call."""
-    for flight in turn.ledger.find(Flight, "due > 0 AND +actor = ? AND NOT loose AND NOT opaque", turn.me.id):
-        views = [turn.ledger.one(View, item.key, flight.actor) for item in pending_of(flight)]
-        if views and all(view and view.wrote > flight.tick for view in views):
-            try_to_settle(turn, flight, final=True)
-
-
-def settle_own(turn: Turn, actor: Actor) -> None:
-    """The actor's calls are over, whether they ran or were refused, except for those in the background."""
-    for flight in turn.ledger.find(Flight, "due > 0 AND +actor = ? AND NOT background", actor.id):
-        try_to_settle(turn, flight, final=True)
-
-
-# ======================================================================================================================
-# Watching: finding uncommitted work that changed with no call to account for it
-# ======================================================================================================================
-
-WATCHED = 8  # at each event: this many of the newest files, and as many more in rotation
-
-
-def changed_keys(stamps: Iterable[tuple[str, str, str, int]]) -> list[str]:
-    return list(dict.fromkeys(key for key, path, stamp, _ in stamps if stamp_of(status_of(path)) != stamp))
-
-
-def author_of(turn: Turn, flights: Sequence[Flight], owner: int, harmless: bool = False) -> Flight | None:
-    """Of the calls that were running, one of the file's owner or its subagents is the likelier cause. One in the
-    background is the least likely, unless it is theirs and the change lost nothing."""
-
-    def doubt(flight: Flight) -> tuple[bool, bool]:
-        theirs = owner in (flight.actor, turn.actor(flight.actor).parent)
-        return bool(flight.loose) and not (theirs and harmless), not theirs
-
-    return min(flights, key=doubt, default=None)
-
-
-def watch(turn: Turn) -> None:
-    ledger, me = turn.ledger, turn.me
-    stamps = ledger.stamps("actor = ? ORDER BY tick DESC LIMIT ?", me.id, 2 * WATCHED + 1)
-    if len(stamps) > 2 * WATCHED:
-        start = min(me.cursor or RUNNING, stamps[WATCHED - 1][3])
-        older = ledger.stamps("actor = ? AND tick < ? ORDER BY tick DESC LIMIT ?", me.id, start, WATCHED)
-        stamps = stamps[:WATCHED] + older
-        with ledger:
-            ledger.update(me, cursor=older[-1][3] if len(older) == WATCHED else 0)
-    findings = examine(turn, changed_keys(stamps))
-    if any(finding.destroyed for finding in findings):  # one loss of many files is to be one ID
-        findings = examine(turn, changed_keys(ledger.stamps("actor = ?", me.id)))
-    record_findings(turn, findings)
-
-
-def look_around(turn: Turn, flight: Flight) -> None:
-    """After an opaque call: everyone's work in its checkout, and outside any. It costs one stat a file."""
-    suspects = []
-    for root in {flight.checkout, ""}:
-        for key in turn.ledger.open_keys(root, MAX_FILES if root == flight.checkout else 100):
-            status = status_of(key)
-            if not status or change_time(status) >= flight.began:
-                suspects.append(key)
-    review(turn, changed_among(turn.ledger.by_key(Work, suspects, "+open = 1")))
-    look_at_claims(turn, flight)
-
-
-def look_at_claims(turn: Turn, flight: Flight) -> None:
-    """A file that a peer has claimed ahead has no work to compare with, only the time of its last change."""
-    ledger, me = turn.ledger, turn.me
-    for claim in ledger.find(Claim, "manual = 1 AND until > ? AND actor NOT IN (?, ?)", turn.now, me.id, me.parent):
-        status = status_of(claim.path) if is_file_key(claim.key) else None
-        if not status or not stat.S_ISREG(status.st_mode) or change_time(status) <= flight.began:
-            continue
-        holder = turn.actor(claim.actor)
-        author = author_of(turn, running_at(turn, change_time(status), "", holder.id), holder.id)
-        known = ledger.find(View, "key = ? AND stamp = ? AND wrote", claim.key, stamp_of(status))
-        if author and author.actor == me.id and not known and claim.key not in reserved(turn) and is_live(turn, holder):
-            with ledger:
-                record_write(turn, me, claim.key, Version(claim.path, MB), ledger.tick())
-                queue_note(turn, me, worded("blamed", me, [claim.path], holder))
-
-
-def reserved(turn: Turn) -> dict[str, Flight]:
-    flights = turn.ledger.find(Flight, "due > 0")
-    return {item.key: flight for flight in flights for item in pending_of(flight) if item.how != READ}
-
-
-def changed_among(work: dict[str, list[Work]]) -> list[str]:
-    return changed_keys((row.key, row.path, row.stamp, row.tick) for rows in work.values() for row in rows)
-
-
-class Finding:
-    """A file that is not as the newest work on it left it. Making one probes its writers' processes."""
-
-    def __init__(self, turn: Turn, rows: list[Work]) -> None:
-        self.rows, self.work = rows, max(rows, key=lambda work: work.tick)
-        work, now = self.work, turn.version(self.work.path)
-        self.now = now
-        self.committed = turn.is_committed(work)
-        self.altered = not self.committed and now.differs(work.stamp, work.digest)
-        self.destroyed = self.altered and is_destroyed(turn, work, now)
-        flights = running_at(turn, now.changed, work.checkout, work.actor) if self.altered else []
-        written = kept_version(turn.home, work) if self.altered else None
-        lost_words = written is not None and not words_in(written) <= words_in(now.data or b"")
-        # A server or watcher in the background may reformat a file, but is not taken to have destroyed one.
-        suspects = [flight for flight in flights if not (flight.background and self.destroyed)]
-        self.flight = author_of(turn, suspects, work.actor, harmless=not lost_words)
-        sessions = {turn.actor(flight.actor).session for flight in suspects}
-        disputed = self.destroyed and len(sessions) > 1 and turn.actor(work.actor).session in sessions
-        self.author = turn.actor(self.flight.actor) if self.flight and not disputed else None
-        self.unsure = disputed or any(flight.background for flight in ([self.flight] if self.flight else flights))
-        self.live = [row.actor for row in rows if self.altered and is_live(turn, turn.actor(row.actor))]
-        self.own = bool(self.author and work.actor in (self.author.id, self.author.parent))
-        thinned = lost_words and not work.kept and (self.unsure or not self.own)
-        self.saves = self.destroyed or thinned or bool(self.author and self.live and not self.own)
-
-
-def examine(turn: Turn, keys: Sequence[str]) -> list[Finding]:
-    """Files that a running call accounts for are left until it ends."""
-    if not keys:
-        return []
-    for flight in {flight for flight in map(reserved(turn).get, keys) if flight}:
-        if not is_live(turn, turn.actor(flight.actor)):
-            settle_overdue(turn)
-    findings, running = [], reserved(turn)
-    for key, rows in turn.ledger.by_key(Work, keys, "+open = 1").items():
-        if key not in running and turn.budget.seconds() > 0.8 and changed_among({key: rows}):
-            finding = Finding(turn, rows)
-            if not finding.flight or finding.flight.loose or finding.flight.due <= turn.now:
-                findings.append(finding)
-    return findings
-
-
-def review(turn: Turn, keys: Sequence[str]) -> bool:
-    findings = examine(turn, keys)
-    record_findings(turn, findings)
-    return bool(findings)
-
-
-def record_findings(turn: Turn, findings: Sequence[Finding]) -> None:
-    if not findings:
-        return
-    ledger, loss = turn.ledger, Loss(turn.home)
-    lost = [finding.work for finding in findings if finding.saves]
-    versions = ((work.path, work.mode, kept_version(turn.home, work)) for work in lost)
-    loss.save("changed by no call that named it", versions, turn.budget)
-    saved = loss.paths()
-    notes: dict[tuple[int, str, int], set[str]] = {}
-    current = set()
-    with ledger:
-        for finding in findings:
-            work = finding.work
-            same = ledger.find(Work, "key = ? AND actor = ? AND stamp = ? AND open", work.key, work.actor, work.stamp)
-            out_of_time = finding.saves and work.copy and work.path not in saved and turn.budget.seconds() < 0.2
-            if same and not out_of_time:
-                current.add(work.path)
-                record_finding(turn, finding)
-                for reader in readers_of(finding):
-                    notes.setdefault(reader, set()).add(work.path)
-        tell_of_loss(turn, notes, loss.id, saved)
-        ledger.tick(loss.size())
-    if saved:
-        loss.trim(saved - current, bool(notes), (finding.now for finding in findings))
-
-
-def record_finding(turn: Turn, finding: Finding) -> None:
-    ledger, work, now, author = turn.ledger, finding.work, finding.now, finding.author
-    for row in finding.rows:
-        if finding.committed or finding.destroyed:
-            close_work(turn, row, now.stamp)
+def made_by(ctx: Context, call: OpenCall) -> Iterator[tuple[str, str]]:
+    """Key and checkout of the newest commits and stash entries that have no maker yet and came while the call ran."""
+    for (kind, root), commands in grouped(json.loads(call.makes), lambda made: tuple(made[:2])).items():
+        checkout = ctx.checkout(root)
+        if checkout and kind == STASH:
+            new = itertools.takewhile(commands[0][2].__ne__, checkout.stashes())
         else:
-            mode = now.mode if now.exists and not finding.altered else row.mode
-            ledger.update(row, stamp=now.stamp, mode=mode, kept=int(row.kept or finding.saves))
-    if author:
-        record_write(turn, author, work.key, now, ledger.tick(), QUIET if finding.unsure else "")
-    if finding.own and not finding.destroyed:
-        turn.drop_copy(work.copy)
-        ledger.update(work, copy=keep_version(turn.home, now), digest=now.digest, size=now.size, added="", kept=0)
+            entries = log_entries(checkout.head_log, commands[0][2]) if checkout else []
+            new = itertools.takewhile(
+                bool, (commit for _, commit, text in entries[::-1] if re.match(MADE_BY_REFLOG, text))
+            )
+        keys = [f"{kind}:{commit}" for commit in first(new, MAX_COMMITS)]
+        known = ctx.ledger.by_key(Authorship, keys)
+        is_alone = all(other.number == call.number or kind not in other.makes for other in ctx.ledger.find(OpenCall))
+        yield from (
+            (key, root)
+            for key in first((k for k in keys if k not in known), MAX_COMMITS if is_alone else len(commands))
+        )
 
 
-def readers_of(finding: Finding) -> Iterator[tuple[int, str, int]]:
-    """Who is told, with which note, about whom."""
-    author = finding.author
-    if finding.work.digest == ABSENT:
+def record_outcome(ctx: Context, call: OpenCall, intents: Sequence[Intent], failed: bool) -> None:
+    """What a call that ran has done without leaving a trace in a file."""
+    ledger, made = ctx.ledger, list(made_by(ctx, call)) if not call.background else []
+    others = [intent for intent in intents if intent.reads or not is_file_key(intent.key)]
+    if not (made or others):
         return
-    for owner in finding.live:
-        if not author and finding.destroyed:
-            yield owner, "gone meanwhile" if finding.unsure else "gone", owner
-        elif author and owner not in (author.id, author.parent) and (finding.destroyed or not finding.own):
-            yield owner, "overwritten", author.id
-            yield author.id, "blamed", owner
-    if author and finding.destroyed and finding.work.checkout and not finding.live:
-        yield author.id, LEFT, author.id
+    with ledger:
+        for intent in others:
+            if not ledger.one(Intent, call=call.number, key=intent.key, reads=intent.reads):
+                continue  # the same event came through another door
+            ledger.remove(intent)
+            if intent.reads and not (failed and intent.digest == ABSENT):
+                record_read(ctx, call.actor, intent.path, intent.reads, intent.digest)
+            elif not intent.reads and not (failed and intent.last):
+                record_service(ctx, call, intent)
+            if not intent.reads:
+                ledger.drop(Claim, key=intent.key, actor=call.actor, confirmed=0)
+        for key, root in made:
+            ledger.put(Authorship(key=key, actor=call.actor, mark=ledger.tick(), at=ctx.now))
+            if key.startswith(STASH) and not ledger.one(Stashed, key=key, actor=call.actor):
+                ledger.put(Stashed(key=key, actor=call.actor, checkout=root, at=ctx.now))
+
+
+def finish_call(ctx: Context, call: OpenCall, reported: bool = False, failed: bool = False) -> None:
+    """With `reported`, the host has said that the call ran. Without, it may have been refused, and only the files that
+    it named can tell. A command in the background stays open for the files that it has yet to write."""
+    ledger, intents = ctx.ledger, ctx.ledger.find(Intent, call=call.number)
+    if reported or (call.unreported and not call.background):
+        record_outcome(ctx, call, intents, failed)
+    elif call.script and not call.ended:
+        with ledger:
+            ledger.update(call, script=0)
+    files = {intent.key: intent for intent in intents if is_file_key(intent.key) and not intent.reads}
+    followed = ledger.files(files)
+    paths = {
+        k: i.path
+        for k, i in files.items()
+        if k in followed or (i.claims and os.path.lexists(i.path) and i.stamp != stamp_of(status_of(i.path)))
+    }
+    ctx.finishing = call.number
+    is_complete = observe(ctx, {**(look_over(ctx, call.checkout, call.actor) if call.script else {}), **paths})
+    ctx.finishing = 0
+    if is_complete and (
+        shredded := {
+            key
+            for key in files
+            if files[key].shreds and (reported or key not in followed or not os.path.lexists(files[key].path))
+        }
+    ):
+        forget(ctx, shredded)
+    rivals = (
+        list(find_rivals(ctx, ctx.owner(call.actor), [key for key in paths if files[key].claims]))
+        if is_complete
+        else []
+    )
+    stays_open = reported and call.background
+    with ledger:
+        if not is_complete:
+            ledger.update(call, ended=int(not stays_open))
+            return
+        over = [intent for intent in intents if not (stays_open and intent.later and intent.key in files)]
+        for key in ledger.by_key(Claim, (intent.key for intent in over), actor=ctx.owner(call.actor), confirmed=0):
+            ledger.drop(Claim, key=key, actor=ctx.owner(call.actor), confirmed=0)
+        if stays_open:
+            ledger.remove(*over)
+        else:
+            ledger.drop(Intent, call=call.number)
+            ledger.remove(call)
+        if call.script and call.checkout:
+            ledger.put(
+                Script(actor=call.actor, checkout=call.checkout, began=call.began, ended=ctx.disk_time, at=ctx.now)
+            )
+        tell_of_rivals(ctx, ctx.actor(ctx.owner(call.actor)), rivals)
+
+
+def find_rivals(ctx: Context, actor: int, keys: Sequence[str]) -> Iterator[tuple[str, File, File, int]]:
+    """Peers' files that are these in another worktree, or are new and have the number of one that is new too."""
+    for file in (file for file in ctx.ledger.files(keys[:SMALL_FOLDER]).values() if file.twin and file.dirty):
+        number = re.fullmatch(r"(.*[/ ]V?(?!\d{8}\D)\d{3,}[_-])[^\d/][^/]*", file.twin) if file.is_new else None
+        others = [
+            f for f in ctx.ledger.find(File, twin=starting(number[1]) if number else file.twin) if f.key != file.key
+        ]
+        observe(ctx, {other.key: other.path for other in others})
+        for other in others:
+            is_twin = other.twin == file.twin
+            rows = (
+                ctx.ledger.find(Work, key=other.key)
+                if is_twin
+                else ctx.ledger.find(View, key=other.key, wrote=Between(0))
+            )
+            writers = {ctx.owner(vars(row)["actor"]) for row in rows} - {actor, ctx.actor(actor).parent}
+            if is_twin or (
+                other.is_new
+                and os.path.exists(other.path)
+                and "/" not in other.twin[len(file.twin.rpartition("/")[0]) + 1 :]
+            ):
+                yield from (("twin" if is_twin else "number", file, other, w) for w in writers if is_live(ctx, w))
+
+
+def tell_of_rivals(ctx: Context, reader: Actor, rivals: Iterable[tuple[str, File, File, int]]) -> None:
+    news = (rival for rival in rivals if ctx.is_first(reader.id, rival[2].key, rival[0], rival[3]))
+    for (kind, root, writer), group in grouped(news, lambda rival: (rival[0], rival[2].checkout, rival[3])).items():
+        theirs = listed((os.path.basename(rival[2].path) for rival in group), "")
+        paths = [rival[1].path for rival in group]
+        ctx.tell(reader, kind, paths, ctx.actor(writer), folder=listed([root], reader.cwd), rival=theirs)
+
+
+def finish_calls(ctx: Context, actor: Actor, only_written: bool = False) -> None:
+    """The actor's foreground calls are over, whether they ran or were refused. With `only_written`, it has merely gone
+    on to another call: that ends a file tool which has no hook of its own afterwards, once it has written."""
+    for call in ctx.ledger.find(OpenCall, actor=actor.id, denial="", background=0):
+        if only_written and not call.unreported:
+            intents = ctx.ledger.find(Intent, call=call.number) if TOOLS.get(call.tool) in FILE_HOWS else []
+            if not any(intent.stamp != stamp_of(status_of(intent.path)) for intent in intents):
+                continue
+        finish_call(ctx, call)
+        if call.tool == DELEGATE:  # it was interrupted, and so was the subagent, which fires no event for that
+            end_subagents(ctx, lambda child, since=call.number: child.id > since and child.parent == actor.id)
+
+
+def end_subagents(ctx: Context, is_chosen: Callable[..., bool]) -> None:
+    for child in ctx.find_actors(session=ctx.me.session, fate=""):
+        if child.agent and is_chosen(child):
+            finish_calls(ctx, child)
+            with ctx.ledger:
+                end_actor(ctx, child, "ended")
+
+
+def tend_calls(ctx: Context) -> None:
+    """Any actor's calls for which no end will be reported: in the background, cut off by a crash, or left unfinished
+    for want of time."""
+    for call in ctx.ledger.find(OpenCall, denial=""):
+        if call.ended or ctx.now > call.at + (ctx.settings.ttl if call.unreported else DAY):
+            finish_call(ctx, call)
+    intents = ctx.ledger.find(Intent, later=Between(NEVER), reads=0)
+    files = ctx.ledger.files(intent.key for intent in intents)
+    # A file that keeps changing, such as a server's log, is looked at once a minute.
+    due = (
+        i
+        for i in intents
+        if i.key in files and not (i.later == OFTEN and files[i.key].dirty and files[i.key].at > ctx.now - MINUTE)
+    )
+    observe(ctx, {intent.key: intent.path for intent in due})
+
+
+def tend_stashes(ctx: Context) -> None:
+    """Tells of stash entries that have left the list. One that is gone while its lines are not back is a loss."""
+    for row in ctx.ledger.find(Stashed):
+        checkout, commit = ctx.checkout(row.checkout), row.key.partition(":")[2]
+        if not checkout or commit in checkout.stashes():
+            continue
+        loss, writer, taker = Loss(ctx.home, row.loss or "none"), ctx.actor(row.actor), ctx.actor(ctx.owner(row.taker))
+        is_back = (
+            any(present == wanted for present, wanted in restored(loss).values()) if loss.files else row.verb != "drop"
+        )
+        is_lost = not is_back and row.verb in ("", "drop")
+        kind = "stash gone" * is_lost if not taker.id else "stash dropped" if is_lost else "stash taken"
+        with ctx.ledger:
+            if not ctx.ledger.one(Stashed, key=row.key, actor=row.actor):
+                continue
+            ctx.ledger.remove(row)
+            ctx.ledger.drop(Note, actor=row.actor, kind="set aside")
+            fields = {"commit": commit[:7], "loss": row.loss * is_lost}
+            if (
+                kind
+                and taker.id != writer.id
+                and not (is_back and not ctx.ledger.one(Authorship, key=row.key, actor=row.actor))
+            ):
+                ctx.tell(writer, kind, other=taker, **fields)
+                if kind == "stash dropped":
+                    ctx.tell(taker, "stash destroyed", other=writer, **fields)
 
 
 # ======================================================================================================================
 # Checking: from a plan to a verdict, with the reservation in the same transaction
 # ======================================================================================================================
 
+GIT_PASS = 10 * MINUTE  # how long a git denial lets the same subcommand through
+MAX_DENIALS = 2  # of one call for the same things. A third goes through, whatever the guard believes about the caller.
 
-def spread(turn: Turn, sweep: Effect) -> Iterator[Effect]:
+
+class Conflict:
+    """It is remembered by its reason, `key` and `mark`."""
+
+    def __init__(self, effect: Effect, other: Actor, mark: int, since: float, why: str = "", rule: str = "") -> None:
+        self.effect, self.other, self.mark, self.since, self.why = effect, other, mark, since, why
+        self.rule, self.key, self.path = rule or effect.rule, effect.key, effect.path
+
+    def reason(self) -> str:
+        """An agent that obeyed a denial of one git subcommand is still stopped at another."""
+        return f"{self.rule} {self.effect.verb}" if self.rule in GIT_RULES else self.rule
+
+
+class Facts:
+    """The ledger's rows about a call's resources, each kind by key. The rules are functions of these alone."""
+
+    def __init__(self, ctx: Context, effects: Sequence[Effect], sees_reads: bool) -> None:
+        ledger, self.me, self.now, self.ttl, self.actor = ctx.ledger, ctx.me, ctx.now, ctx.settings.ttl, ctx.actor
+        self.owner, self.sees_reads = ctx.owner, sees_reads
+        files = [effect.key for effect in effects if is_file_key(effect.key)]
+        self.keys = list({key: 0 for e in effects for key in (*keys_around(e.key), *e.others)})
+        self.claims = ledger.by_key(Claim, self.keys, until=Between(ctx.now))
+        self.files, self.views, self.work = ledger.files(files), ledger.by_key(View, files), ledger.by_key(Work, files)
+        self.made = ledger.by_key(Authorship, (key for key in self.keys if not is_file_key(key)))
+        for effect in (effect for effect in effects if effect.rule == HEAD):
+            self.work[effect.key] = ledger.find(Work, checkout=effect.path, private=0)
+        self.present = ctx.find_actors(fate="") if any(e.rule in (WORKTREE, BRANCH, PROCESS) for e in effects) else []
+        self.commons = {a.id: checkout.common for a in self.present if (checkout := ctx.checkout(a.checkout))}
+        rows: list[Any] = [
+            row for table in (self.claims, self.work, self.made) for some in table.values() for row in some
+        ]
+        numbers = {row.actor for row in rows} | {actor.id for actor in self.present}
+        self.dead = {number for number in numbers if not is_live(ctx, number)}
+
+    def still_hold(self, ledger: Ledger) -> bool:
+        """Whether no claim has come or gone since, and no subagent was found to have left its rows to its parent."""
+        tables = self.claims, ledger.by_key(Claim, self.keys, until=Between(self.now))
+        before, now = ({(c.key, c.actor, c.mark) for claims in table.values() for c in claims} for table in tables)
+        return before == now and not any(self.actor(number).heir for number in self.dead)
+
+    def is_peer(self, actor: int, parent_too: bool = False) -> bool:
+        is_family = actor == self.me.id or (actor == self.me.parent and not parent_too)
+        return not is_family and actor not in self.dead
+
+
+def held(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    holders = set()
+    for key in keys_around(effect.key):
+        claims = facts.claims.get(key, ())
+        for claim in claims:
+            if facts.is_peer(claim.actor) and (claim.manual or effect.how != START):
+                conflict = Conflict(effect, facts.actor(claim.actor), claim.mark, claim.since, claim.why)
+                conflict.key, conflict.path = claim.key, claim.path
+                holders.add(claim.actor)
+                yield conflict
+        if any(claim.manual and claim.actor == facts.me.id for claim in claims):
+            break  # it was taken out of any folder claim above
+    if effect.how == REMOVE:  # uncommitted lines outlast their claim
+        yield from (conflict for conflict in uncommitted(effect, facts) if conflict.other.id not in holders)
+
+
+def stale(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    me, file, views = facts.me, facts.files.get(effect.key), facts.views.get(effect.key, [])
+    mine = next((view for view in views if view.actor == me.id), View())
+    if not file or not facts.sees_reads or mine.digest == file.digest:
+        return
+    if file.digest == ABSENT and not (mine.seen and effect.how == REPLACE):
+        return
+    for view in sorted(views, key=lambda view: -view.wrote):
+        # What a finished subagent wrote is the session's own, unless the caller has a copy from before.
+        is_ours = view.actor in (me.id, me.parent) or (not mine.seen and facts.owner(view.actor) in (me.id, me.parent))
+        if view.wrote > (mine.seen or me.parent or me.id) and not is_ours:
+            yield Conflict(effect, facts.actor(view.actor), mine.seen, view.at, rule=STALE)
+            return
+
+
+def held_or_stale(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    yield from held(effect, facts)
+    yield from stale(effect, facts) if effect.how in (REPLACE, REMOVE) else ()
+
+
+def uncommitted(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    """A parent's work is in the way of its subagent's discards, though not of its edits and commits."""
+    discards = effect.rule == DISCARD and effect.verb != "commit"
+    for work in facts.work.get(effect.key, ()):
+        is_owned = not work.private or any(claim.actor == work.actor for claim in facts.claims.get(work.key, ()))
+        if work.matters and is_owned and facts.is_peer(work.actor, parent_too=discards):
+            yield Conflict(effect, facts.actor(work.actor), work.mark, work.at)
+
+
+def made_by_peer(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    for row in facts.made.get(effect.key, ()):
+        if facts.is_peer(row.actor):
+            yield Conflict(effect, facts.actor(row.actor), row.actor, row.at)
+
+
+def at_work_here(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    """Work that is finished does not pin the branch."""
+    busy = {conflict.other.id: conflict.since for conflict in uncommitted(effect, facts)}
+    busy.update({c.other.id: c.since for c in made_by_peer(effect, facts) if c.since > facts.now - facts.ttl})
+    return (Conflict(effect, facts.actor(actor), actor, since) for actor, since in busy.items())
+
+
+def wrong_stash(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    mine = [
+        k for k in effect.others if any(row.actor in (facts.me.id, facts.me.parent) for row in facts.made.get(k, ()))
+    ]
+    conflicts = list(made_by_peer(effect, facts))
+    if not conflicts and mine and effect.key not in mine:
+        conflicts = [Conflict(effect, facts.me, 0, facts.now)]
+    for conflict in conflicts:
+        conflict.why = ", ".join(f"stash@{{{effect.others.index(key)}}}" for key in mine)
+        yield conflict
+
+
+def in_use(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    """A worktree in which a peer works, a branch that it has checked out in another one, or a process that it started."""
+    for actor in (actor for actor in facts.present if facts.is_peer(actor.id)):
+        uses = {
+            WORKTREE: actor.checkout and is_beneath(actor.checkout, effect.path),
+            BRANCH: effect.key == f"branch:{facts.commons.get(actor.id)} {actor.branch}"
+            and actor.checkout not in effect.others,
+            PROCESS: f"actor:{actor.id}" in effect.others,
+        }
+        if uses[effect.rule]:
+            yield Conflict(effect, actor, actor.id, actor.at)
+    yield from held(effect, facts) if effect.key.startswith("port:") else ()
+
+
+def stopped(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    for stop in (stop for key in (*keys_around(effect.key), *effect.others) for stop in facts.made.get(key, ())):
+        other, applies = facts.actor(stop.actor), stop.key != EVERY_SERVICE or stop.manager == effect.manager
+        if applies and other.session != facts.me.session and stop.at > facts.now - DAY:
+            conflict = Conflict(effect, other, stop.mark, stop.at, stop.why)
+            conflict.key = stop.key
+            yield conflict
+
+
+RULES: dict[str, Callable[[Effect, Facts], Iterable[Conflict]]] = {
+    HELD: held_or_stale, DISCARD: uncommitted, TAKE: uncommitted, REWRITE: held, HEAD: at_work_here,
+    COMMIT: made_by_peer, SQUASH: made_by_peer, STASH: wrong_stash, BRANCH: in_use, WORKTREE: in_use, PROCESS: in_use,
+    STOPPED: stopped, UNJUDGED: lambda effect, facts: (),
+}  # fmt: skip
+
+
+def spread(ctx: Context, sweep: Effect) -> Iterator[Effect]:
     """The files of a sweep that matter: those that the ledger knows, some of each claimed folder, and all that a
     small folder loses."""
     assert sweep.covers
-    paths = list(turn.ledger.paths_beneath(sweep.key).values())
-    folders = [path for path in paths if os.path.isdir(path) and not os.path.islink(path)]
-    if turn.ledger.by_key(Claim, keys_around(sweep.key), "until > ?", turn.now):
-        folders.append(sweep.path)
+    known: list[Any] = [row for kind in (File, Claim) for row in ctx.ledger.find(kind, key=beneath(sweep.key))]
+    paths = [row.path for row in known]
+    folders = [row.path for row in known if isinstance(row, Claim) and row.manual and os.path.isdir(row.path)]
+    folders += [sweep.path] * bool(ctx.ledger.by_key(Claim, keys_around(sweep.key), until=Between(ctx.now)))
     for folder in folders:
-        inside = (f"{folder}/{name}" for name in files_beneath(folder, turn.budget, ()))
+        inside = (f"{folder}/{name}" for name in files_beneath(folder, ctx.budget, ()))
         paths += first((path for path in inside if sweep.covers(path[len(sweep.path) + 1 :])), MAX_NAMED)
-    if sweep.how in DESTROYS:
-        paths += [f"{sweep.path}/{name}" for name in small_folder(sweep.path, turn.budget)]
+    if sweep.how in (MOVE, *DESTROYS):
+        paths += [f"{sweep.path}/{name}" for name in small_folder(sweep.path, ctx.budget)]
     for path in dict.fromkeys(paths):
-        turn.budget.spend(5)
-        if path not in folders and sweep.covers(path[len(sweep.path) + 1 :]) and os.path.lexists(path):
-            effect = Effect(sweep.how, path, key_of(path))
-            effect.row, effect.claims, effect.swept = sweep.row, False, True
-            if not matches_any(path, turn.settings.ignore):
+        is_reached = path not in folders and sweep.covers(path[len(sweep.path) + 1 :]) and os.path.lexists(path)
+        if is_reached and not matches_any(path, ctx.settings.ignore):
+            effect = Effect(sweep.how, path, key_of(path), sweep.rule)
+            effect.verb = sweep.verb
+            yield effect
+
+
+def service_parts(ctx: Context, whole: Effect) -> Iterator[Effect]:
+    """Those that the ledger knows within a compose project, or within all of a manager's services."""
+    stops = ctx.ledger.find(Authorship, key=starting("service:")) if whole.rule == STOPPED else []
+    keys = [
+        s.key for s in stops if is_beneath(s.key, whole.key) or (whole.key, whole.manager) == (EVERY_SERVICE, s.manager)
+    ]
+    keys += [claim.key for claim in ctx.ledger.find(Claim, key=beneath(whole.key)) if whole.how in (STOP, RESTART)]
+    for key in keys:
+        part = Effect(whole.how, key, key, whole.rule, whole.claims)
+        part.position, part.manager = whole.position, whole.manager
+        yield part
+
+
+def picked(how: str, value: str) -> list[int]:
+    """The pids that a kill would reach. A pattern is searched for piece by piece, so that none can take long."""
+    if how in ("pid", "port"):
+        return [int(value)] if how == "pid" else listeners(value)
+    if len(value) > 200 or re.search(r"\)[*+{]", value) or len(re.findall(r"[*+{]", value)) > 3:
+        return []
+    try:
+        return [pid for pid, texts in process_table().items() if re.search(value, texts[how == "line"][:400])]
+    except re.error:
+        return []
+
+
+def kill_effects(ctx: Context, kills: Iterable[tuple[str, str]]) -> Iterator[Effect]:
+    """A process belongs to the session that its environment names, or else to the nearest host above it."""
+    sessions = [actor for actor in ctx.find_actors(fate="", agent="") if actor.place == this_place()]
+    for how, value in first(dict.fromkeys(kills), SMALL_FOLDER):
+        if how == "port":
+            yield Effect(TOUCH, "port:" + value, "port:" + value, PROCESS)
+        for pid in picked(how, value)[:SMALL_FOLDER]:
+            family, named = list(lineage(pid)), sessions_named_by(pid)
+            hosts = ([actor for actor in sessions if actor.pid == process.pid] for process in family)
+            hosted = next(filter(None, hosts), [])
+            owners = [actor for actor in hosted or sessions if actor.session in named] or hosted
+            if family and all(actor.session != ctx.me.session for actor in owners):
+                effect = Effect(TOUCH, f"{family[0].name} (pid {pid})", f"process:{pid} {family[0].birth}", PROCESS)
+                effect.others = [f"actor:{actor.id}" for actor in owners]
                 yield effect
 
 
-def service_parts(turn: Turn, whole: Effect) -> list[str]:
-    """The keys that the ledger knows within a compose project, or within all of a manager's services."""
-    if whole.row == STOPPED:
-        managed = stops_by(turn, whole.manager) if whole.key == EVERY_SERVICE else []
-        return [deed.key for deed in turn.ledger.beneath(Deed, whole.key) + managed]
-    return [claim.key for claim in turn.ledger.beneath(Claim, whole.key)] if whole.how in (STOP, RESTART) else []
+def own_files(ctx: Context, folders: Collection[str]) -> dict[str, str]:
+    """The files at or beneath these paths in which the caller has work, or probably has."""
+    paths = {work.key: work.path for work in ctx.ledger.find(Work, actor=ctx.me.id)}
+    for checkout in filter(None, {ctx.checkout(folder) for folder in folders}):
+        changed = (f"{checkout.root}/{name}" for name in first(ctx.git(checkout).status("-uall"), MAX_FILES))
+        paths.update({key_of(p): p for p in changed if probable_writer(ctx, p, checkout.root) == ctx.me.id})
+    wanted = set(map(key_of, folders))
+    return {
+        key: path
+        for key, path in paths.items()
+        if not wanted.isdisjoint(keys_around(key)) and is_guarded(path, ctx.settings)
+    }
 
 
-def most_relevant(turn: Turn, effects: list[Effect]) -> list[Effect]:
-    """Of the many files that git may change, those that somebody knows come first, and few others are kept."""
-    keys = [effect.key for effect in effects]
-    known = {*turn.ledger.by_key(View, keys), *turn.ledger.by_key(Work, keys)}
-    claimed = {claim.key for claim in turn.ledger.find(Claim, "manual = 1 AND until > ?", turn.now)}
-    effects.sort(key=lambda effect: effect.key not in known and claimed.isdisjoint(keys_around(effect.key)))
-    return [effect for at, effect in enumerate(effects) if at < MAX_UNKNOWN or effect.key in known or not effect.swept]
+def prepare_command(ctx: Context, plan: Plan) -> None:
+    """In a sandbox the guard's own commands can record nothing, so the hook before them names their files, probes who
+    is alive, and tells a holder who waits."""
+    cwd, *words = plan.guard_command
+    args = Args(words, "--session --agent --for --to -m --message -F --file")
+    verb, checkout = args.operand(0), ctx.checkout(real_path(cwd or "/"))
+    paths = [real_path(path, follow=False) for name in args.operands[1:] if (path := absolute(from_home(name), cwd))]
+    present_actors(ctx)
+    if verb in ("commit", "undo", "wait"):
+        take_way_on(ctx)
+    if verb == "commit" and checkout:
+        plan.publishes = True
+        plan.makes.append((COMMIT, checkout.root))
+        plan.runs_script(cwd)
+    elif verb == "wait":
+        tell_holders(ctx, [*args.operands[1:], *map(key_of, paths)])
+    elif verb == "undo" or (verb == "restore" and args.operand(1).isalnum() and not args.has("--diff --to")):
+        for path in own_files(ctx, paths).values() if verb == "undo" else Loss(ctx.home, args.operand(1)).paths():
+            plan.add(Effect(verb, path, key_of(path), UNJUDGED))
 
 
-def effects_of(turn: Turn, plan: Plan) -> list[Effect]:
-    def is_shared(checkout: Checkout) -> bool:
-        deeds = turn.ledger.find(Deed, "key = ? AND actor != ?", checkout.key(), turn.me.id)
-        writers = (turn.actor(deed.actor) for deed in deeds)
-        return any(is_live(turn, turn.actor(writer.parent or writer.id)) for writer in writers)
+def take_way_on(ctx: Context) -> None:
+    """The caller has obeyed its git denials, so they no longer let anything through."""
+    with ctx.ledger:
+        ctx.ledger.remove(
+            *(row for row in ctx.ledger.find(Warned, actor=ctx.me.id) if row.reason.partition(" ")[0] in GIT_RULES)
+        )
+        ctx.ledger.drop(OpenCall, actor=ctx.me.id, repeat=Between("", "~"))
+
+
+def overlapping(ctx: Context, key: str) -> list[Claim]:
+    """The unexpired claims on this key, above it and beneath it."""
+    ranges = [keys_around(key), *[beneath(key)] * has_parts(key)]
+    return [claim for keys in ranges for claim in ctx.ledger.find(Claim, key=keys, until=Between(ctx.now))]
+
+
+def blockers(ctx: Context, keys: Iterable[str]) -> list[Claim]:
+    """Live peers' claims there. The files are looked at first, since a claim ends when its work is committed."""
+    keys = list(keys)
+    claims = [claim for key in keys for claim in overlapping(ctx, key) if is_live(ctx, claim.actor)]
+    observe(ctx, {key: file.path for key, file in ctx.ledger.files(claim.key for claim in claims).items()})
+    claims = [claim for key in keys for claim in overlapping(ctx, key)]
+    return [claim for claim in claims if claim.actor not in (ctx.me.id, ctx.me.parent) and is_live(ctx, claim.actor)]
+
+
+def tell_holders(ctx: Context, keys: Iterable[str]) -> None:
+    claims = blockers(ctx, keys)
+    with ctx.ledger:
+        news = (claim for claim in claims if ctx.is_first(claim.actor, claim.key, f"waits {ctx.me.id}", claim.mark))
+        for holder, group in grouped(news, lambda claim: claim.actor).items():
+            ctx.tell(ctx.actor(holder), "waits", [claim.path for claim in group], ctx.me)
+
+
+def effects_of(ctx: Context, plan: Plan) -> list[Effect]:
+    """Completes the plan with what git, the ledger and the process table say."""
+    repos: dict[str, Repo] = {}
+
+    def open_repo(folder: str) -> Repo | None:
+        checkout = ctx.checkout(real_path(folder))
+        if checkout and checkout.root not in repos:
+            work = (checkout.name_of(row.path) for row in ctx.ledger.find(Work, checkout=checkout.root, private=0))
+            repos[checkout.root] = Repo(ctx.git(checkout), plan, list(work))
+            repos[checkout.root].is_shared = len(ctx.ledger.find(Actor, most=2, fate="")) > 1
+        return repos[checkout.root] if checkout else None
 
     plan.later = ONCE if plan.background else NEVER  # it is not known which part a git command or a sweep is in
     try:
-        play_git(plan, is_shared)
+        play_git(plan, open_repo)
+        for sweep in plan.sweeps:
+            plan.runs_script(sweep.path)  # it reaches more files than are listed
+            for effect in spread(ctx, sweep):
+                plan.add(effect)
     except Unchecked as error:  # the rest of the call is still judged
-        log_fault(turn.settings, error)
-    for sweep in plan.sweeps:
-        for effect in spread(turn, sweep):
-            add_effect(plan, effect)
-    for whole in [effect for effect in plan.effects.values() if effect.key.startswith("service:")]:
-        for key in service_parts(turn, whole):
-            part = plan.effects.setdefault((key, whole.row), Effect(whole.how, key, key))
-            part.row, part.position, part.manager = whole.row, whole.position, whole.manager
-    effects = list(plan.effects.values())
-    return most_relevant(turn, effects) if len(effects) > MAX_UNKNOWN else effects
+        plan.problems.append(str(error))
+    plan.problems += [repo.git.problem for repo in repos.values() if repo.git.problem]
+    if any(list(command.words[:2]) == ["worktree", "add"] for command in plan.git):
+        take_way_on(ctx)
+    if plan.guard_command:
+        prepare_command(ctx, plan)
+    parts = [part for e in plan.effects.values() if e.key.startswith("service:") for part in service_parts(ctx, e)]
+    for effect in [*parts, *(kill_effects(ctx, plan.kills) if plan.kills else ())]:
+        plan.effects.setdefault((effect.key, effect.rule), effect)
+    return list(plan.effects.values())
 
 
-def writes_file(effect: Effect) -> bool:
-    return effect.how in FILE_HOWS
+def worth_following(ctx: Context, effects: Sequence[Effect]) -> dict[str, str]:
+    """Of files that nobody has read or written, those that the call writes, and some that it would discard or commit.
+    What is only removed is copied only if git would want it: a key or build output is nobody's work."""
+    written = {
+        e.key: e.path for e in effects if e.how in (EDIT, REPLACE, UNDO, RESTORE) and (e.claims or e.rule == UNJUDGED)
+    }
+    others = [
+        e
+        for e in effects
+        if e.key not in written and (e.rule in (DISCARD, TAKE) or e.how in (MOVE, REMOVE) or e.claims)
+    ]
+    others.sort(key=lambda effect: not effect.claims)
+    named = sum(effect.claims for effect in others)
+    for checkout, group in grouped(
+        others[: named + SMALL_FOLDER], lambda e: ctx.checkout(os.path.dirname(e.path))
+    ).items():
+        ignored = ctx.git(checkout).ignored(checkout.name_of(effect.path) for effect in group) if checkout else set()
+        written.update({e.key: e.path for e in group if checkout and checkout.name_of(e.path) not in ignored})
+    return written
 
 
-def reopen(turn: Turn, effects: Sequence[Effect]) -> None:
-    """Work that was committed or lost is uncommitted again if git says so, as after `reset HEAD~` or `stash pop`."""
-    dirty = [effect.key for effect in effects if effect.row in (DISCARD, TAKE)]
-    for rows in turn.ledger.by_key(Work, dirty).values():
-        work = max(rows, key=lambda row: row.tick)
-        if (not work.open or turn.is_committed(work)) and is_live(turn, turn.actor(work.actor)):
-            now = turn.version(work.path)
-            if now.digest == work.digest != work.earlier.partition(" ")[0]:
-                copy = work.copy or keep_version(turn.home, now)
-                with turn.ledger:
-                    mark = turn.ledger.tick()
-                    turn.ledger.update(work, open=1, copy=copy, stamp=now.stamp, written=turn.disk_time, mark=mark)
+def look_first(ctx: Context, plan: Plan, effects: Sequence[Effect], script_checkout: str | None) -> None:
+    """Brings the weaves up to date before the call, so that whatever differs afterwards is the call's doing."""
+    ledger, me = ctx.ledger, ctx.me
+    files = [effect for effect in effects if is_file_key(effect.key)]
+    followed = ledger.files(effect.key for effect in files)
+    paths = {**plan.reads, **{key: file.path for key, file in followed.items()}}
+    paths.update(worth_following(ctx, [effect for effect in files if effect.key not in followed]))
+    seen = ledger.by_key(View, paths, actor=me.id, seen=Between(0))
+    contested = {key for key, rows in ledger.by_key(Claim, paths).items() if any(row.actor != me.id for row in rows)}
+    verify = {
+        effect.key
+        for effect in files
+        if effect.rule in (DISCARD, TAKE, UNJUDGED)
+        or effect.key in contested
+        or (effect.how in DESTROYS and effect.key not in seen and os.path.lexists(effect.path))
+    }
+    if script_checkout is not None or plan.publishes:
+        paths.update(look_over(ctx, script_checkout, me.id))
+    observe(ctx, paths, verify)
 
 
-def gather(turn: Turn, effects: Sequence[Effect]) -> Facts:
-    """Everything that takes a look at the disk or at a process, before the transaction."""
-    ledger, facts = turn.ledger, Facts(turn.me, turn.now)
-    files = {effect.key: effect.path for effect in effects if is_file_key(effect.key)}
-    reopen(turn, effects)
-    work = ledger.by_key(Work, files, "+open = 1")
-    if review(turn, changed_among(work)):
-        work = ledger.by_key(Work, files, "+open = 1")
-    facts.work = {key: [row for row in rows if not turn.is_committed(row)] for key, rows in work.items()}
-    facts.views = ledger.by_key(View, files)
-    objects = [key for e in effects if e.key not in files for key in (*keys_around(e.key), *e.others)]
-    facts.deeds = ledger.by_key(Deed, objects)
-    facts.claims = ledger.by_key(Claim, (key for effect in effects for key in keys_around(effect.key)))
-    for effect in filter(writes_file, effects):
-        now = turn.version(effect.path)
-        facts.before[effect.key] = Pending(key=effect.key, path=effect.path, stamp=now.stamp, digest=now.digest)
-    numbers = {work.actor for rows in facts.work.values() for work in rows}
-    numbers |= {deed.actor for deeds in facts.deeds.values() for deed in deeds}
-    numbers |= {claim.actor for claims in facts.claims.values() for claim in claims}
-    if any(effect.row == WORKTREE for effect in effects):
-        roots = tuple(effect.path for effect in effects if effect.row == WORKTREE)
-        numbers |= {actor.id for actor in ledger.find(Actor, "fate = ''") if actor.checkout.startswith(roots)}
-    facts.live = {number for number in numbers if is_live(turn, turn.actor(number))}
-    for views in facts.views.values():
-        for view in sorted(views, key=lambda view: -view.wrote)[:3]:
-            turn.actor(view.actor)
-    facts.actors = turn.actors
-    return facts
-
-
-def refresh(turn: Turn, facts: Facts, effects: Sequence[Effect]) -> None:
-    """What a race can change, read again inside the transaction. A holder that has only just appeared is alive."""
-    keys = [key for effect in effects for key in (*keys_around(effect.key), *effect.others)]
-    facts.claims = turn.ledger.by_key(Claim, keys)
-    facts.told = turn.ledger.by_key(Told, keys, "actor = ?", turn.me.id)
-    holders = {claim.actor for claims in facts.claims.values() for claim in claims}
-    facts.live |= {number for number in holders if turn.live.get(number, not turn.actor(number).fate)}
-
-
-def pending_for(turn: Turn, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> list[Pending]:
-    pending: dict[str, Pending] = {}
-    for effect in sorted((e for e in effects if e.how != TOUCH), key=lambda e: e.how in DESTROYS):
-        item = pending.setdefault(effect.key, facts.before.get(effect.key) or Pending(key=effect.key, path=effect.path))
-        item.how, item.claims = effect.how, item.claims or effect.claims
-        if writes_file(effect):
-            unseen = item.unseen = unseen_in(turn, effect, facts)
-            item.saved, item.later = reason_to_save(effect, facts, unseen) or item.saved, max(item.later, effect.later)
-            item.unread = OUTSIDE if (unseen, effect.how) == (OUTSIDE, EDIT) else QUIET if item.later else ""
-        else:
-            item.last, item.manager = effect.position == plan.programs, effect.manager
-        if TOOLS.get(call.tool) == REPLACE:
-            item.content = checksum(text_in(call.input, "content").encode(errors="replace"))
-        if "new_string" in call.input or "old_string" in call.input:
-            item.added, item.removed = words_exchanged(call)
-    return [*pending.values(), *reads_of(turn, plan)]
-
-
-def words_exchanged(call: Call) -> tuple[str, str]:
-    """The longest few words that an Edit brings in, and those that it takes out."""
-
-    def longest(words: set[bytes]) -> str:
-        return b" ".join(word[:99] for word in sorted(words, key=len)[-8:]).decode()
-
-    new, old = (text_in(call.input, name)[:9999].encode(errors="replace") for name in ("new_string", "old_string"))
-    brought, taken = words_in(new), words_in(old)
-    return longest(brought - taken), longest(taken - brought)
-
-
-def unseen_in(turn: Turn, effect: Effect, facts: Facts) -> str:
-    """A change is no news if the session's own command made it. Beside one in the background, so may an editor have."""
-    unseen = unseen_change(effect.key, facts) if facts.before[effect.key].digest != ABSENT else ""
-    flights = running_at(turn, Version(effect.path, 0).changed, "", turn.me.id) if unseen else []
-    own = [flight for flight in flights if turn.actor(flight.actor).session == turn.me.session]
-    if not own:
-        return unseen
-    return QUIET if all(flight.background for flight in own) else ""
-
-
-def reads_of(turn: Turn, plan: Plan) -> Iterator[Pending]:
-    for key, path in plan.reads.items():
-        now = turn.version(path, MB)
-        yield Pending(how=READ, key=key, path=path, stamp=now.stamp, digest=now.digest)
-
-
-def remember(turn: Turn, conflicts: Iterable[Conflict], fingerprint: str) -> None:
-    """With a fingerprint it is a denial, which the model has yet to see."""
-    for (reason, key, mark), conflict in {(c.reason, c.key, c.mark): c for c in conflicts}.items():
-        told = turn.ledger.one(Told, turn.me.id, key, reason, mark) if fingerprint else None
-        told = told or Told(actor=turn.me.id, key=key, reason=reason, mark=mark, path=conflict.path, at=turn.now)
-        told.calls = f"{told.calls[-2000:]} {fingerprint}"
-        told.unseen, told.waiting = int(bool(fingerprint)), int(bool(fingerprint) and reason == HELD)
-        turn.ledger.put(told)
-
-
-def reserve(turn: Turn, flight: Flight, pending: Sequence[Pending], facts: Facts) -> None:
-    ledger, me = turn.ledger, turn.me
-    tick = flight.tick = ledger.tick() if pending or flight.asks else 0
-    until = turn.now + (turn.settings.ttl if flight.background else min(RESERVATION, turn.settings.ttl))
-    for item in pending:
-        claims = facts.claims.get(item.key, [])
-        own = next((claim for claim in claims if claim.actor == me.id and claim.until > turn.now), None)
-        if item.how == READ:
-            item.tick = tick
-        elif item.claims:
-            item.mark = own.mark if own else tick
-            take_over(turn, me, claims)
-            if not own:
-                times = {"since": turn.now, "at": turn.now, "until": until}
-                ledger.put(Claim(key=item.key, actor=me.id, path=item.path, mark=tick, **times))
-    set_pending(flight, pending)
-    ledger.put(flight)
-
-
-def own_files(turn: Turn, conflicts: Iterable[Conflict]) -> dict[str, bool]:
-    """The caller's uncommitted files in the checkout where it would commit a peer's, with whether each is untracked."""
-    taken = [conflict.effect.path for conflict in conflicts if conflict.reason == TAKE]
-    checkout = turn.checkout(os.path.dirname(taken[0])) if taken else None
-    rows = checkout and turn.ledger.find(Work, "actor = ? AND open = 1 AND +checkout = ?", turn.me.id, checkout.root)
-    if not checkout or not rows:
-        return {}
-    repo = Repo(checkout, Plan(turn.settings, turn.budget))
-    try:
-        changed = {**dict.fromkeys(repo.dirty(), False), **dict.fromkeys(repo.untracked(), True)}
-    except Unchecked:  # the denial does without the list
-        return {}
-    names = {work.path: checkout.name_of(work.path) for work in rows if work.path not in taken}
-    return {path: changed[name] for path, name in names.items() if name in changed}
-
-
-def flight_for(turn: Turn, call: Call, plan: Plan, pending: Sequence[Pending]) -> Flight:
-    folder = plan.git[-1][0] if plan.git else plan.folder
-    scope = turn.checkout(real_path(folder)) if folder and folder != call.cwd else None
-    loose = plan.background or is_blind(call, turn.me)
-    watched = loose or TOOLS.get(call.tool) in FILE_HOWS  # its end may be heard of late
-    return Flight(
-        actor=turn.me.id, id=call.id or call.fingerprint(), at=turn.now, due=turn.now + (0 if watched else RESERVATION),
-        began=turn.disk_time, ended=RUNNING, background=plan.background, loose=loose, opaque=is_opaque(plan),
-        asks=plan.asks, checkout=scope.root if scope else turn.me.checkout, makes=json.dumps(plan.makes),
-        why=text_in(call.input, "description")[:300] if any(item.how == STOP for item in pending) else "",
-        switches=any(effect.row == HEAD for effect in plan.effects.values()),
-        loss=Loss(turn.home).id if any(item.saved for item in pending) else "",
+def open_call_for(ctx: Context, call: Call, plan: Plan) -> OpenCall:
+    folder = plan.git[-1].cwd if plan.git else plan.script_folder
+    checkout = ctx.checkout(real_path(folder)) if folder else None
+    makes = []
+    for kind, root in plan.makes:
+        place = ctx.checkout(root)
+        makes += (
+            [(kind, root, "".join(place.stashes()[:1]) if kind == STASH else size_of(place.head_log))] if place else []
+        )
+    return OpenCall(
+        session=call.session, id=call.id or call.fingerprint(), actor=ctx.me.id, tool=call.tool, at=ctx.now,
+        began=ctx.disk_time, background=plan.background, unreported=plan.background or call.by_person or is_blind(call, ctx.me),
+        script=plan.script_folder is not None and not plan.background, checkout=checkout.root if checkout else ctx.me.checkout,
+        switches=any(effect.rule == HEAD for effect in plan.effects.values()), makes=json.dumps(makes),
+        command=checksum(json.dumps(plan.guard_command[1:]).encode()) if plan.guard_command else "",
+        why=text_in(call.input, "description")[:300] if any(e.how == STOP for e in plan.effects.values()) else "",
     )  # fmt: skip
-
-
-def is_opaque(plan: Plan) -> bool:
-    """Git and sweeps, like scripts, may change more files than the plan names."""
-    return plan.opaque or bool(plan.git or plan.sweeps)
-
-
-def check(turn: Turn, call: Call, plan: Plan) -> Verdict:
-    ledger, me = turn.ledger, turn.me
-    effects = effects_of(turn, plan)
-    if not (effects or plan.reads or is_opaque(plan) or plan.asks):
-        turn.idle = True
-        return Verdict()
-    facts = gather(turn, effects)
-    if turn.handed_over:  # a subagent was found to have stopped, and its rows are now its parent's
-        facts = gather(turn, effects)
-    facts.sees_reads = not is_blind(call, me)
-    pending = pending_for(turn, call, plan, effects, facts)
-    own = own_files(turn, (c for effect in effects if effect.row == TAKE for c in uncommitted(effect, facts)))
-    flight = flight_for(turn, call, plan, pending)
-    with ledger:
-        twin = ledger.one(Flight, me.id, call.id) if call.id else None
-        if twin and (twin.denial or twin.due):
-            return Verdict(twin.denial)  # the same call came through another door
-        refresh(turn, facts, effects)
-        verdict, conflicts = judge(turn, call, effects, facts, own)
-        if verdict.denial:
-            ledger.put(Flight(actor=me.id, id=flight.id, at=turn.now, denial=verdict.denial))
-        else:
-            reserve(turn, flight, pending, facts)
-        if call.door != "server":
-            ledger.afterwards.append(quiet_marker(turn, me))
-    if effects:
-        kind = "deny" if verdict.denial else "override" if conflicts else "pass"
-        reasons = "".join(f"{reason} " for reason in sorted({conflict.reason for conflict in conflicts}))
-        paths = [conflict.effect.path for conflict in conflicts] or [effect.path for effect in effects]
-        turn.log(kind, me, f"{call.tool} {reasons}{listed(paths, '', 3)}")
-    if flight.loss and not verdict.denial:
-        save_first(turn, flight, pending)
-    return verdict
 
 
 def is_blind(call: Call, me: Actor) -> bool:
@@ -6144,356 +6963,545 @@ def is_blind(call: Call, me: Actor) -> bool:
     return call.door == "standby" and not me.batches
 
 
-def judge(
-    turn: Turn, call: Call, effects: Sequence[Effect], facts: Facts, own: dict[str, bool]
-) -> tuple[Verdict, list[Conflict]]:
-    """The verdict, and the conflicts that it denies or lets through."""
-    me = turn.me
-    fingerprint = call.fingerprint() if facts.told else ""
-    fresh, heard = decide(effects, facts, fingerprint)
-    if fresh and turn.ledger.state().paused_for(turn.now):
-        return Verdict(), fresh + heard
-    if fresh and turn.settings.mode == "deny":
-        remember(turn, fresh, call.fingerprint())
-        at_risk = [c.effect.path for c in fresh if writes_file(c.effect) and Version(c.effect.path, 0).size > MAX_COPY]
-        return Verdict(denial_text(objections(fresh, me, turn.now, own), at_risk, me.cwd)), fresh
-    remember(turn, fresh + heard, "")
-    if fresh:
-        queue_note(turn, me, " ".join([NOTES["warned"], *objections(fresh, me, turn.now, own)]))
-    edits = [effect for effect in effects if effect.how in (EDIT, MOVE) and effect.row == HELD and effect.claims]
-    behind = [conflict for effect in edits for conflict in stale(effect, facts)]
+def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> list[Intent]:
+    intents: dict[str, Intent] = {}
+    for effect in sorted(
+        (e for e in effects if e.how != TOUCH), key=lambda e: (e.rule in GIT_RULES, e.how in DESTROYS)
+    ):
+        if not (effect.claims or effect.key in facts.files):
+            continue
+        intent = intents.setdefault(effect.key, Intent(key=effect.key, actor=ctx.me.id, path=effect.path))
+        # Git replaces a file from a copy of its own, whatever the caller has read.
+        intent.how = REVERT if effect.rule in GIT_RULES and effect.verb not in ("apply", "am", "rm") else effect.how
+        intent.claims, intent.later = intent.claims or effect.claims, max(intent.later, effect.later)
+        intent.source, intent.manager, intent.last = effect.source, effect.manager, effect.position == plan.programs
+        intent.stamp, intent.shreds = stamp_of(status_of(effect.path)), effect.path in plan.shreds
+        intent.quotes = effect.how == EDIT and TOOLS.get(call.tool) in (EDIT, PATCH)
+        if (
+            TOOLS.get(call.tool) in (EDIT, REPLACE)
+            and (text := predicted(call, read_bytes(effect.path) or b"")) is not None
+        ):
+            intent.digest = checksum(text)
+    files = ctx.ledger.files(plan.reads).values()
+    return [
+        *intents.values(),
+        *(Intent(key=f.key, reads=f.tick, actor=ctx.me.id, path=f.path, digest=f.digest) for f in files),
+    ]
+
+
+def unheard(ctx: Context, call: Call, conflicts: Sequence[Conflict]) -> list[Conflict]:
+    """A denial covers the rest of its batch, since the model has not read it yet. Where no event marks the end of a
+    batch, to repeat the call is the sign that it has."""
+    warned = ctx.ledger.by_key(Warned, (conflict.key for conflict in conflicts), actor=ctx.me.id)
+    repeat = "\0" if ctx.me.batches or not warned else call.fingerprint()
+    heard = {
+        (conflict.reason(), conflict.key)
+        for conflict in conflicts
+        for row in warned.get(conflict.key, ())
+        if (row.reason, row.mark) == (conflict.reason(), conflict.mark)
+        and (not row.unread or repeat in row.unread)
+        and (conflict.rule not in GIT_RULES or row.at > ctx.now - GIT_PASS)
+    }
+    return [conflict for conflict in conflicts if (conflict.reason(), conflict.key) not in heard]
+
+
+def remember(ctx: Context, conflicts: Iterable[Conflict], unread: str) -> None:
+    """`unread` is the fingerprint of the call, if it was denied and the model has yet to read that."""
+    unique = {(conflict.key, conflict.reason(), conflict.mark): conflict for conflict in conflicts}
+    rows = ctx.ledger.by_key(Warned, (key for key, _, _ in unique), actor=ctx.me.id).values()
+    earlier = {(row.key, row.reason, row.mark): row for some in rows for row in some}
+    for (key, reason, mark), conflict in unique.items():
+        row = earlier.get((key, reason, mark)) or Warned(actor=ctx.me.id, key=key, reason=reason, mark=mark, at=ctx.now)
+        row.path, row.waiting = conflict.path, bool(unread) and reason == HELD
+        row.at, row.unread = (ctx.now, row.unread[-2000:] + unread) if unread else (row.at, "")
+        ctx.ledger.put(row)
+
+
+def touched_lines(ctx: Context, call: Call, conflicts: Sequence[Conflict], facts: Facts) -> list[range] | None:
+    """The holders' lines that an Edit or a Write would change, or None if that cannot be told."""
+    file = facts.files.get(conflicts[0].key)
+    is_ahead = any(
+        claim.manual or not claim.confirmed
+        for claim in facts.claims.get(conflicts[0].key, ())
+        if claim.actor != ctx.me.id
+    )
+    weave = load_weave(ctx, file) if file and TOOLS.get(call.tool) in (EDIT, REPLACE) else None
+    text = predicted(call, weave.content()[1]) if weave else None
+    if not weave or text is None:
+        return None
+    step = Step(ctx.me.id, ctx.ledger.state().tick + 1, TOOLS[call.tool])
+    step.quotes = step.deliberate = step.how == EDIT
+    weave.take_step((weave.content()[0] or PLAIN_FILE, text), step)
+    harmed = weave.harmed(step)
+    return weave.line_numbers(p for conflict in conflicts for p in harmed.get(conflict.other.id, ())) or (
+        None if is_ahead else []
+    )
+
+
+def way_on(ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Sequence[Effect], facts: Facts) -> str:
+    """For the conflicts of one rule."""
+    me, lead = ctx.me, conflicts[0]
+    case, verb = lead.rule, lead.effect.verb
+    own = [e.path for e in effects if e.rule == DISCARD and any(w.actor == me.id for w in facts.work.get(e.key, ()))]
+    checkout = ctx.checkout(lead.path) if is_file_key(lead.path) else None
+    root = checkout.root if checkout else me.cwd
+    lines = touched_lines(ctx, call, conflicts, facts) if case == HELD else None
+    if case == HEAD or (
+        case in (DISCARD, REWRITE) and verb in ("stash", "switch", "pull", "merge", "rebase", "pr-checkout")
+    ):
+        case = "worktree"
+    elif case == DISCARD:
+        case = "hook" if verb in ("commit", "pre-commit", "lint-staged") else DISCARD if own else "not yours"
+    elif case == HELD:
+        case = "person" if lead.other.host == PERSON else "apart" if lines == [] else HELD
+    numbers = ", ".join(f"{span[0]}" + f"-{span[-1]}" * (len(span) > 1) for span in (lines or [])[:5])
+    can_send = lead.other.name and not lead.other.agent and me.host == lead.other.host == "claude"
+    # A message to a session's name would go to the parent, which may be waiting for the subagent that holds it.
+    address = operands([lead.path], me.cwd) if lead.other.agent else shell_word(escaped(name_of(lead.other)))
+    spare = f"{root}-{ctx.seed[:4]}"
+    return sentence(
+        WAYS_ON[case],
+        touches=f"Your change would touch the holder's lines ({numbers}). " * bool(lines),
+        ask=f"or ask {quoted(lead.other.name, 60)} with SendMessage."
+        if can_send
+        else f"or ask: {guard_command()} message {address} 'TEXT'",
+        keys=operands(first(dict.fromkeys(conflict.path for conflict in conflicts), MAX_NAMED), me.cwd),
+        own=operands(own if len(own) <= MAX_NAMED else [os.path.commonpath(own).replace(os.sep, "/")], me.cwd),
+        cd=f"cd {operands([root], me.cwd)} && " * (root != me.checkout),
+        spare=operands([spare], me.cwd),
+        yours=f"Yours: {lead.why}." if lead.why else "You have none.",
+    )
+
+
+def objections(
+    ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Sequence[Effect], facts: Facts
+) -> list[str]:
+    """A line for each rule and holder, and then the ways on. At most ten files are named in all."""
+    named = first(dict.fromkeys(sorted(c.effect.path for c in conflicts if c.rule != HEAD)), MAX_NAMED)
+    by_rule, lines, ways = grouped(conflicts, lambda conflict: conflict.rule), [], []
+    for rule in (rule for rule in OBJECTIONS if rule in by_rule):
+        groups = list(grouped(by_rule[rule], lambda conflict: (conflict.other.id, conflict.why)).values())
+        rest = list(itertools.chain(*groups[MAX_HOLDERS:]))
+        for group in groups[:MAX_HOLDERS] + [rest] * bool(rest):
+            paths, lead = {conflict.effect.path for conflict in group}, min(group, key=lambda conflict: conflict.since)
+            files = listed(paths, ctx.me.cwd, len(paths.intersection(named)))
+            whose = "is not yours" if lead.other is ctx.me else f"was made by {who(lead.other)}"
+            template = "The same goes for {files}, and other sessions." if group is rest else OBJECTIONS[rule]
+            lines.append(
+                sentence(template, lead.other, lead.why, files=files, ago=ago(lead.since, ctx.now), whose=whose)
+            )
+        ways.append(way_on(ctx, call, by_rule[rule], effects, facts))
+    too_large = {c.path for c in conflicts if c.effect.how in FILE_HOWS and size_of(c.path) > MAX_COPY}
+    ways += [f"{listed(too_large, ctx.me.cwd, 3)} is too large to copy, so it could not be had back."] * bool(too_large)
+    return [*lines, *dict.fromkeys(ways)]
+
+
+def reserve(ctx: Context, opened: OpenCall, intents: Sequence[Intent], effects: Sequence[Effect], facts: Facts) -> None:
+    ledger, me = ctx.ledger, ctx.me
+    opened.number = ledger.tick()
+    until = ctx.now + (ctx.settings.ttl if opened.background else min(RESERVATION, ctx.settings.ttl))
+    for intent in intents:
+        claims = facts.claims.get(intent.key, []) if intent.claims else []
+        own = next((claim for claim in claims if claim.actor == me.id), None)
+        intent.call, intent.mark = opened.number, own.mark if own else opened.number
+        take_over(ctx, claims)
+        if intent.claims and not own:
+            ledger.put(
+                Claim(
+                    key=intent.key,
+                    actor=me.id,
+                    path=intent.path,
+                    mark=intent.mark,
+                    since=ctx.now,
+                    at=ctx.now,
+                    until=until,
+                )
+            )
+    ledger.put(opened, *intents)
+    for effect in effects:
+        if effect.rule == STASH:
+            ledger.change(Stashed, {"taker": me.id, "verb": effect.manager}, key=effect.key)
+        elif effect.rule == HEAD:
+            ledger.put(Authorship(key=f"{HEAD}:{key_of(effect.path)}", actor=me.id, mark=opened.number, at=ctx.now))
+    edits = (e for e in effects if e.how in (EDIT, MOVE) and e.rule == HELD and e.claims)
+    behind = [c for effect in edits for c in stale(effect, facts) if ctx.is_first(me.id, c.key, "behind", c.mark)]
     if behind:
-        queue_note(turn, me, worded("stale", me, [conflict.path for conflict in behind], behind[0].other))
-    return Verdict(), fresh + heard
+        ctx.tell(me, "stale", [conflict.path for conflict in behind], behind[0].other)
 
 
-def save_first(turn: Turn, flight: Flight, pending: Sequence[Pending]) -> None:
-    order = (PEERS, LEFT, OUTSIDE, QUIET)
-    items = sorted((item for item in pending if item.saved), key=lambda item: order.index(item.saved))
-    loss = Loss(turn.home, flight.loss)
-    versions = (Version(item.path) for item in items)
-    loss.save(f"changed by {who(turn.me)}", ((now.path, now.mode, now.data) for now in versions), turn.budget)
-    with turn.ledger:
-        turn.ledger.tick(loss.size())
+class Judgement:
+    """What the rules say of a call, given the facts. Making one takes no lock and changes nothing."""
 
-
-# ======================================================================================================================
-# Upkeep: once an hour, keeps the state folder within its limits
-# ======================================================================================================================
-
-
-def upkeep(turn: Turn) -> None:
-    ledger, now = turn.ledger, turn.now
-    state = ledger.state()
-    if -MINUTE < now - state.swept < HOUR and state.grown < 100 * MB:
-        return
-    horizon = min(state.swept, now) - KEEP  # by the sweep before, so that one jump of the clock expires nothing
-    with ledger:
-        if ledger.state().swept != state.swept:
+    def __init__(self, ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> None:
+        ledger, me = ctx.ledger, ctx.me
+        self.conflicts = [conflict for effect in effects for conflict in RULES[effect.rule](effect, facts)]
+        # A commit or a push is stopped by the notes that should have stopped it, and so is the rest of its batch.
+        self.news = ledger.find(Note, actor=me.id, kind=NEWS_NOTES) if plan.publishes else []
+        told = [row.mark for row in ledger.find(Warned, actor=me.id, key=NEWS) if row.unread] if plan.publishes else []
+        for mark in ([note.tick for note in self.news] or told)[:1]:
+            self.conflicts.append(Conflict(Effect(TOUCH, NEWS, NEWS, NEWS), me, mark, ctx.now))
+        self.fresh = unheard(ctx, call, self.conflicts)
+        self.denial = self.warning = self.repeat = ""
+        if not self.fresh:
             return
-        ledger.update(state, swept=now, grown=0, paused=min(state.paused, now))
-        rewind(turn)
-        forget(turn, horizon)
-    for actor in ledger.find(Actor, "fate = ''"):
-        gone = not is_live(turn, actor) and actor.at < horizon
-        if not actor.fate and (gone or actor.at < horizon - 3 * KEEP):
-            with ledger:
-                end_actor(turn, actor, "ended")
-    close_committed(turn, ledger.find(Work, "open = 1 AND checkout > '' ORDER BY tick DESC LIMIT ?", MAX_FILES))
-    prune_versions(turn, horizon)
-    prune_losses(turn.home, horizon)
-    for name in older_than(turn.home + "/damaged", horizon):
-        remove_folder(f"{turn.home}/damaged/{name}")
-    for name in older_than(turn.home + "/quiet", horizon):
-        remove_file(f"{turn.home}/quiet/{name}")
+        self.repeat = checksum(ascii([call.fingerprint(), call.agent, sorted(c.key for c in self.fresh)]).encode())
+        denials = ledger.find(OpenCall, session=call.session, repeat=self.repeat, at=Between(ctx.now - GIT_PASS))
+        lines = objections(ctx, call, self.fresh, effects, facts)
+        if ledger.state().paused_for(ctx.now):
+            self.conflicts = []  # so that they are still to be heard of when the pause ends
+        elif ctx.settings.mode == "warn":
+            self.warning = "\n".join(lines)
+        elif len(denials) < MAX_DENIALS:
+            lines = [*lines[:1], *map(delivered, self.news), *lines[1:]] or ["See the denial before this one."]
+            self.denial = "\n".join([f"Collision Guard stopped this call; nothing ran. {lines[0]}", *lines[1:], RETRY])
+
+    def record(self, ctx: Context, call: Call, opened: OpenCall) -> None:
+        ledger = ctx.ledger
+        if self.denial:
+            remember(ctx, self.fresh, "" if call.by_person else call.fingerprint())
+            ledger.remove(*self.news)
+            ledger.drop(OpenCall, repeat=Between("", "~"), at=Between(high=ctx.now - GIT_PASS))
+            names = {"session": opened.session, "id": opened.id, "actor": opened.actor, "at": opened.at}
+            ledger.put(OpenCall(number=ledger.tick(), denial=self.denial, repeat=self.repeat, **names))
+            return
+        remember(ctx, self.conflicts, "")
+        if self.conflicts:
+            ledger.drop(OpenCall, actor=ctx.me.id, repeat=Between("", "~"))
+        if self.warning:
+            ctx.tell(ctx.me, "warned", text=self.warning)
 
 
-def rewind(turn: Turn) -> None:
-    """After the clock has gone back, what lies in the future is brought to the present."""
-    turn.ledger.change(Claim, "until = until - at + ?1, since = min(since, ?1), at = ?1", "at > ?1", turn.now)
-    turn.ledger.change(Flight, "due = min(due, ?1), at = ?1", "at > ?1", turn.now)
-    for kind in (Actor, View, Work, Told, Note, Deed):
-        turn.ledger.change(kind, "at = ?1", "at > ?1", turn.now)
-
-
-def forget(turn: Turn, horizon: float) -> None:
-    ledger = turn.ledger
-    ledger.drop(Actor, "fate != '' AND at < ?", horizon)
-    ledger.drop(Claim, "until < ?", horizon + KEEP - DAY)
-    ledger.drop(Flight, "at < ? AND due = 0", horizon + KEEP - DAY)
-    ledger.drop(Work, "at < ? AND (open = 0 OR checkout = '' OR at < ?)", horizon, horizon - 3 * KEEP)
-    for kind in (View, Told, Note, Deed):
-        ledger.drop(kind, "at < ?", horizon)
-    ledger.drop_orphans()
-
-
-def prune_versions(turn: Turn, horizon: float) -> None:
-    ledger, room, kept = turn.ledger, MAX_VERSIONS, set()
-    with ledger:
-        for key, actor, copy, size in ledger.copies():
-            room -= size
-            kept.add(copy)
-            if room < 0:
-                ledger.update(Work(key=key, actor=actor), copy="")
-                turn.drop_copy(copy)
-    for name in set(names_in(turn.home + "/versions")) - kept:
-        status = status_of(f"{turn.home}/versions/{name}")
-        if status and status.st_mtime < horizon + KEEP - MINUTE and turn.budget.seconds() > 0.2:
-            remove_file(f"{turn.home}/versions/{name}")  # not one that a call is recording at this moment
-
-
-# ======================================================================================================================
-# Events: what is done for each one
-# ======================================================================================================================
-
-
-def on_begin(turn: Turn, call: Call) -> Verdict:
-    """The briefing."""
-    ledger, me = turn.ledger, turn.me
-    if call.cleared and me.pid:
+def check(ctx: Context, call: Call, plan: Plan) -> str:
+    """Returns the denial, or "" after reserving what the call will write."""
+    ledger, effects = ctx.ledger, effects_of(ctx, plan)
+    opened = open_call_for(ctx, call, plan)
+    is_followed = plan.guard_command or OWN_SERVER in call.tool or call.tool in (DELEGATE, DISMISS)
+    ctx.idle = not (effects or plan.reads or opened.script or is_followed)
+    if ctx.idle:
+        return ""
+    look_first(ctx, plan, effects, opened.checkout if opened.script else None)
+    for tries_left in reversed(range(4)):
+        facts = Facts(ctx, effects, sees_reads=not is_blind(call, ctx.me))
+        judgement, intents = Judgement(ctx, call, plan, effects, facts), intents_for(ctx, call, plan, effects, facts)
         with ledger:
-            for earlier in ledger.find(Actor, "fate = '' AND pid = ? AND session != ?", me.pid, me.session):
-                end_actor(turn, earlier, "ended")
-    lines = holdings(turn)
-    for deed in stopped_services(turn)[:5]:
-        if deed.actor != me.id:
-            other, when = turn.actor(deed.actor), ago(deed.at, turn.now)
-            lines.append(worded("service", me, [deed.key], other, why=deed.why, ago=when))
+            if twin := call.id and ledger.one(OpenCall, session=call.session, id=call.id):
+                return twin.denial  # the same call came through another door
+            if tries_left and not facts.still_hold(ledger):
+                continue  # another call has won a race
+            judgement.record(ctx, call, opened)
+            if not judgement.denial:
+                reserve(ctx, opened, intents, effects, facts)
+            ledger.afterwards += [quiet_marker(ctx, ctx.me)] * (call.door != "server")
+        break
+    if effects:
+        kind = "deny" if judgement.denial else "override" if judgement.conflicts else "pass"
+        rules = "".join(f"{rule} " for rule in sorted({conflict.rule for conflict in judgement.conflicts}))
+        paths = [conflict.effect.path for conflict in judgement.conflicts] or [effect.path for effect in effects]
+        ctx.log(kind, ctx.me, f"{call.tool} {rules}{listed(paths, '', 3)}")
+    return judgement.denial
+
+
+# ======================================================================================================================
+# Events: what is done for each one, and the upkeep between them
+# ======================================================================================================================
+
+WATCHED = 32  # of the caller's newest files are looked at after each call; all of them at a prompt and around a script
+MAX_VERSIONS = 500 * MB  # of all weaves
+MAX_BRIEFED = 5  # peers, and stopped services
+MAX_CONTEXT = 6000  # characters of notes at a time: Claude Code cuts a longer context short
+
+
+def on_begin(ctx: Context, call: Call) -> Verdict:
+    """The briefing."""
+    ledger, me = ctx.ledger, ctx.me
+    if call.source == "clear" and me.pid:
+        with ledger:
+            for earlier in ctx.find_actors(fate="", pid=me.pid, agent=""):
+                if earlier.id != me.id:
+                    end_actor(ctx, earlier, "ended", heir=me.id)
+    tend_calls(ctx)
+    observe(ctx, look_over(ctx, me.checkout or None))
+    stops = [stop for stop in stopped_services(ctx) if stop.actor != me.id][:MAX_BRIEFED]
+    lines = holdings(ctx) + [
+        worded("service", me, [s.key], ctx.actor(s.actor), why=s.why, ago=ago(s.at, ctx.now)) for s in stops
+    ]
     with ledger:
-        if ledger.one(Told, me.id, "", BEGIN, me.pid):
+        # Compaction drops earlier notes, so it gets the briefing again. The same event through two doors does not.
+        earlier_briefing = ledger.one(Warned, actor=me.id, key=call.source, reason=BEGIN, mark=me.pid)
+        if earlier_briefing and (call.source != "compact" or earlier_briefing.at > ctx.now - MAX_WAIT):
             return Verdict()
-        ledger.put(Told(actor=me.id, reason=BEGIN, mark=me.pid, at=turn.now))
-        return Verdict(notes=lines + succeed_crashed(turn))
+        ledger.put(Warned(actor=me.id, key=call.source, reason=BEGIN, mark=me.pid, at=ctx.now))
+        return Verdict(notes=lines + succeed_crashed(ctx))
 
 
-def holdings(turn: Turn) -> list[str]:
-    """A line for each of the five latest peers that hold something in the caller's project."""
-    ledger, me = turn.ledger, turn.me
-    peers = [actor for actor in present_actors(turn) if actor.session != me.session or actor.pid != me.pid]
-    project = me.checkout or me.cwd
-    claims = ledger.beneath(Claim, key_of(project), "until > ?", turn.now) if project else []
-    for claim in ledger.find(Claim, "manual = 1 AND until > ?", turn.now):
-        if claim.path == project or (not is_file_key(claim.key) and same_project(turn, turn.actor(claim.actor))):
-            claims.append(claim)
-    lines = []
-    for peer in sorted(peers, key=lambda peer: -peer.at):
-        theirs = [claim for claim in claims if claim.actor == peer.id]
-        if theirs:
-            files, why = listed((claim.path for claim in theirs), me.cwd, 5), max(claim.why for claim in theirs)
+def holdings(ctx: Context) -> list[str]:
+    """A line for each of the latest peers that hold something in the caller's project."""
+    me, lines = ctx.me, []
+    project, repository = key_of(me.checkout or me.cwd), repository_of(ctx, me)
+    for peer in sorted(present_actors(ctx), key=lambda peer: -peer.at):
+        claims = (
+            ctx.ledger.find(Claim, actor=peer.id, until=Between(ctx.now)) if me.id not in (peer.id, peer.parent) else []
+        )
+        is_near = repository_of(ctx, peer) == repository
+        claims = [c for c in claims if (is_beneath(c.key, project) if is_file_key(c.key) else c.manual and is_near)]
+        if claims and project:
+            files, why = listed((claim.path for claim in claims), me.cwd, 5), max(claim.why for claim in claims)
             lines.append(sentence(NOTES["holds"], peer, why, files=files))
-    return lines if len(lines) <= 5 else [*lines[:5], sentence(NOTES["more"], count=len(lines) - 5)]
+    more = len(lines) - MAX_BRIEFED
+    return lines[:MAX_BRIEFED] + [sentence(NOTES["more"], count=more)] * (more > 0)
 
 
-def succeed_crashed(turn: Turn) -> list[str]:
+def repository_of(ctx: Context, actor: Actor) -> str:
+    checkout = ctx.checkout(actor.checkout)
+    return checkout.common if checkout else actor.cwd
+
+
+def succeed_crashed(ctx: Context) -> list[str]:
     """Takes the messages of the sessions that crashed in the caller's folder, and says what they were on."""
-    me, lines = turn.me, []
-    here = "fate = 'crashed' AND agent = '' AND ? IN (cwd, origin) AND at > ?"
-    for dead in turn.ledger.find(Actor, here, me.cwd, turn.now - DAY)[-3:]:
-        inherit_messages(turn, me, dead.id)
-        done = {w.key for w in turn.ledger.find(Work, "actor = ?", dead.id) if not w.open or turn.is_committed(w)}
-        paths = [c.path for c in turn.ledger.find(Claim, "actor = ?", dead.id) if c.manual or c.key not in done]
-        if paths:
-            dead.fate = ""  # the note itself says that it stopped
+    me, lines = ctx.me, []
+    crashed = ctx.ledger.find(Actor, fate="crashed", agent="", at=Between(ctx.now - DAY))
+    for dead in [actor for actor in crashed if me.cwd in (actor.cwd, actor.origin)][-3:]:
+        ctx.ledger.change(Note, {"actor": me.id}, actor=dead.id, kind="message")
+        dead.fate = ""  # the note itself says that it stopped
+        if paths := [claim.path for claim in ctx.ledger.find(Claim, actor=dead.id)]:
             lines.append(worded("crashed", me, paths, dead))
     return lines
 
 
-def same_project(turn: Turn, other: Actor) -> bool:
-    mine, theirs = turn.checkout(turn.me.checkout), turn.checkout(other.checkout)
-    return mine.common == theirs.common if mine and theirs else other.cwd == turn.me.cwd
+def stopped_services(ctx: Context) -> list[Authorship]:
+    return ctx.ledger.find(Authorship, newest="at", key=starting("service:"), at=Between(ctx.now - DAY))
 
 
-def stopped_services(turn: Turn) -> list[Deed]:
-    return turn.ledger.find(Deed, "key > 'service:' AND key < 'service;' AND at > ? ORDER BY at DESC", turn.now - DAY)
-
-
-def plan_for(turn: Turn, call: Call) -> Plan:
-    plan = Plan(turn.settings, Budget(turn.budget.seconds() * 0.7))
-    try:
-        read_call(call, plan)
-    except Unchecked as error:
-        log_fault(turn.settings, error)
-        plan = Plan(turn.settings, turn.budget)
-        plan.opaque = True
-    plan.budget = turn.budget
-    return plan
-
-
-def on_before(turn: Turn, call: Call) -> Verdict:
-    if is_blind(call, turn.me):
-        settle_own(turn, turn.me)
-    else:
-        settle_written(turn)
-    return Verdict() if TOOLS.get(call.tool) == READ else check(turn, call, plan_for(turn, call))
-
-
-def on_after(turn: Turn, call: Call) -> Verdict:
+def on_before(ctx: Context, call: Call) -> Verdict:
+    finish_calls(ctx, ctx.me, only_written=True)
     if TOOLS.get(call.tool) == READ:
-        reads = [] if call.failed else list(reads_of(turn, plan_for(turn, call)))
-        with turn.ledger:
-            for read in reads:
-                record_read(turn, turn.me, read)
         return Verdict()
-    flight = turn.ledger.one(Flight, turn.me.id, call.id or call.fingerprint())
-    if flight and flight.due:
-        if call.detached and not flight.background:
-            detach(turn, call, flight)
-        settle(turn, flight, final=not flight.background, reported=True, failed=call.failed)
-        if flight.opaque:
-            look_around(turn, flight)
-    if call.tool == DISMISS and not call.failed:
-        end_subagents(turn, "agent = ? AND agent != ''", text_in(call.input, "task_id"))
+    plan = plan_of(call, ctx.settings, ctx.budget)
+    denial = check(ctx, call, plan)
+    for problem in dict.fromkeys(plan.problems):
+        log(ctx.settings, "unchecked", problem)
+    return Verdict(denial, alerts=unchecked_alert(call, plan.problems[0]) if plan.problems and not denial else ())
+
+
+def unchecked_alert(call: Call, cause: str) -> list[str]:
+    destructive = r"\bgit\b.{0,99}\b(?:stash|reset|restore|checkout|clean)\b|\brm +-|Remove-Item"
+    is_destructive = re.search(destructive, text_in(call.input, "command"))
+    return [f"A command that may destroy work was not checked in full: {cause}."] if is_destructive else []
+
+
+def on_after(ctx: Context, call: Call) -> Verdict:
+    ledger = ctx.ledger
+    if TOOLS.get(call.tool) == READ and not call.failed:
+        start, count = (value if type(value) is int else None for value in map(call.input.get, ("offset", "limit")))
+        lines = range(start or 1, (start or 1) + (count or MB)) if start or count else None
+        show(ctx, plan_of(call, ctx.settings, ctx.budget).reads, lines)
+    opened = ledger.one(OpenCall, session=call.session, id=call.id or call.fingerprint(), denial="")
+    if opened and call.detached and not opened.background:  # the host has moved it there, at a timeout or at a key
+        later = {effect.key: effect.later for effect in plan_of(call, ctx.settings, ctx.budget).effects.values()}
+        observe(ctx, look_over(ctx, opened.checkout, opened.actor))
+        with ledger:
+            ledger.update(opened, background=1, unreported=1, script=0)
+            for intent in ledger.find(Intent, call=opened.number, reads=0):
+                ledger.update(intent, later=later.get(intent.key, ONCE))
+    if opened:
+        finish_call(ctx, opened, reported=True, failed=call.failed)
+    name = text_in(call.input, "name", "task_id")[:128]
+    if call.tool == DISMISS and not call.failed:  # a subagent that is stopped fires no event of its own
+        end_subagents(ctx, lambda child: child.agent in (name, call.task) or child.nickname == name != "")
+    elif call.tool == DELEGATE and call.task and name:
+        child = ledger.one(Actor, session=call.session, agent=call.task) or arrive(ctx, call, checked_id(call.task))
+        with ledger:
+            ledger.update(child, nickname=name)
     return Verdict()
 
 
-def detach(turn: Turn, call: Call, flight: Flight) -> None:
-    """The host has moved a running command to the background, at its timeout or at the user's key."""
-    later = {effect.key: effect.later for effect in plan_for(turn, call).effects.values()}
-    pending = pending_of(flight)
-    for item in pending:
-        if item.how in FILE_HOWS and item.how != READ:
-            item.later = later.get(item.key, ONCE)
-    set_pending(flight, pending)
-    with turn.ledger:
-        turn.ledger.update(flight, background=1, loose=1, pending=flight.pending)
+def on_prompt(ctx: Context, call: Call) -> Verdict:
+    """The person may type while a call runs, so a prompt ends none where the end of a batch does that."""
+    if BATCH not in host_row(call.host).events.values():
+        on_batch(ctx, call)
+    for in_quotes, bare in re.findall(r'(?<!\S)@(?:"([^"\n]{1,999})"|(\S{1,999}))', call.prompt)[:SMALL_FOLDER]:
+        # Claude Code shows the model a file that is named as @FILE or @FILE#L10-20, with no Read.
+        name, start, end = re.findall(r"^(.*?)(?:#L(\d{1,7})(?:-(\d{1,7}))?)?[,.;:!?)]*$", in_quotes or bare)[0]
+        plan, path = Plan(ctx.settings, ctx.budget), absolute(from_home(name), call.cwd)
+        plan.add_file(READ, path if os.path.isfile(path) else "")
+        show(ctx, plan.reads, range(int(start), int(end or start) + 1) if start else None)
+    return Verdict()
 
 
-def end_subagents(turn: Turn, where: str, value: object) -> None:
-    """One that is stopped or interrupted fires no event of its own."""
-    for child in turn.ledger.find(Actor, f"session = ? AND fate = '' AND {where}", turn.me.session, value):
-        settle_own(turn, child)
-        with turn.ledger:
-            end_actor(turn, turn.actor(child.id), "ended")
-
-
-def on_prompt(turn: Turn, call: Call) -> Verdict:
-    """A call that started a subagent and has not ended by now was interrupted."""
-    for flight in turn.ledger.find(Flight, "due > 0 AND +actor = ? AND asks = ?", turn.me.id, DELEGATE):
-        end_subagents(turn, "agent != '' AND id > ?", flight.tick)
-    return on_batch(turn, call)
-
-
-def on_batch(turn: Turn, _call: Call) -> Verdict:
+def on_batch(ctx: Context, _call: Call) -> Verdict:
     """The model is about to read everything that its calls were answered."""
-    if turn.ledger.find(Told, "actor = ? AND unseen = 1 LIMIT 1", turn.me.id):
-        with turn.ledger:
-            turn.ledger.change(Told, "unseen = 0, calls = ''", "actor = ? AND unseen = 1", turn.me.id)
-    settle_own(turn, turn.me)
+    if unread := ctx.ledger.find(Warned, actor=ctx.me.id, unread=Between("", "~")):
+        with ctx.ledger:
+            for row in unread:
+                ctx.ledger.update(row, unread="")
+    finish_calls(ctx, ctx.me)
     return Verdict()
 
 
-def on_end(turn: Turn, call: Call) -> Verdict:
-    if call.event == END or call.agent:
-        settle_own(turn, turn.me)
-        with turn.ledger:
-            end_actor(turn, turn.me, "ended")
+def on_end(ctx: Context, call: Call) -> Verdict:
+    """After /clear, the session that begins next in this process takes over."""
+    if call.event == AGENT_END and not call.agent:
+        return Verdict()
+    finish_calls(ctx, ctx.me)
+    if not (call.source == "clear" and ctx.me.pid):
+        with ctx.ledger:
+            end_actor(ctx, ctx.me, "ended")
     return Verdict()
 
 
 EVENTS = {
-    BEGIN: on_begin,
-    PROMPT: on_prompt,
-    BEFORE: on_before,
-    AFTER: on_after,
-    BATCH: on_batch,
-    AGENT_END: on_end,
+    BEGIN: on_begin, PROMPT: on_prompt, BEFORE: on_before, AFTER: on_after, BATCH: on_batch, AGENT_END: on_end,
     END: on_end,
-}
+}  # fmt: skip
 
 
-def notice_endings(turn: Turn) -> None:
+def watch(ctx: Context, everything_too: bool) -> None:
+    """Looks for changes to the caller's work. While a script runs there, its end will do that, and see no file half
+    written."""
+    changed = look_over(ctx, None, ctx.me.id, -1 if everything_too else WATCHED)
+    if changed:
+        busy = {call.checkout for call in ctx.ledger.find(OpenCall, script=1) if is_live(ctx, call.actor)}
+        files = ctx.ledger.files(look_over(ctx, None, ctx.me.id)).values()  # all, so that one loss is one note
+        observe(ctx, {file.key: file.path for file in files if file.checkout not in busy})
+
+
+def notice_endings(ctx: Context) -> None:
     """Of the caller's claims made by hand, and of the claims that it was denied for."""
-    ledger, me = turn.ledger, turn.me
-    lapsed = ledger.find(Claim, "actor = ? AND manual = 1 AND until <= ?", me.id, turn.now)
-    waiting = ledger.find(Told, "actor = ? AND waiting = 1 LIMIT 50", me.id)
-    claims = ledger.by_key(Claim, (key for told in waiting for key in keys_around(told.key)), "until > ?", turn.now)
-    holders = {key: {claim.actor for claim in rows} - {me.id, me.parent} for key, rows in claims.items()}
-    taken = {key for key, numbers in holders.items() if any(is_live(turn, turn.actor(number)) for number in numbers)}
-    free = [told for told in waiting if taken.isdisjoint(keys_around(told.key))]
+    ledger, me = ctx.ledger, ctx.me
+    lapsed = ledger.find(Claim, actor=me.id, manual=1, until=Between(high=ctx.now))
+    waiting = ledger.find(Warned, most=MAX_NAMED, actor=me.id, waiting=1)
+    # A denial over a live peer's uncommitted lines lasts as long as they do.
+    lines = {
+        key
+        for key, rows in ledger.by_key(Work, (row.key for row in waiting)).items()
+        for work in rows
+        for row in waiting
+        if (work.key, work.mark) == (row.key, row.mark) and is_live(ctx, work.actor)
+    }
+    free = [
+        row
+        for row in waiting
+        if row.key not in lines and not any(is_beneath(row.key, c.key) for c in blockers(ctx, [row.key]))
+    ]
     if not lapsed and not free:
         return
     with ledger:
-        lapsed = [claim for claim in lapsed if ledger.one(Claim, claim.key, me.id)]
-        free = [told for told in free if ledger.one(Told, me.id, told.key, told.reason, told.mark)]
-        for row in (*lapsed, *free):
-            ledger.remove(row)
-        mine = {key for key, rows in claims.items() if any(claim.actor == me.id for claim in rows)}
-        for kind, paths in ("lapsed", [c.path for c in lapsed]), ("free", [t.path for t in free if t.key not in mine]):
+        lapsed = [claim for claim in lapsed if ledger.one(Claim, key=claim.key, actor=me.id)]
+        free = [row for row in free if ledger.one(Warned, actor=me.id, key=row.key, reason=row.reason, mark=row.mark)]
+        ledger.remove(*lapsed, *free)
+        wanted = [row.path for row in free if not ledger.one(Claim, key=row.key, actor=me.id)]
+        for kind, paths in ("lapsed", [claim.path for claim in lapsed]), ("free", wanted):
             if paths:
-                queue_note(turn, me, worded(kind, me, paths))
+                ctx.tell(me, kind, paths)
 
 
-def take_notes(turn: Turn) -> list[str]:
-    """Ten at a time: Claude Code cuts a longer context short."""
-    where = "actor = ? ORDER BY tick LIMIT 10"
-    if not turn.ledger.find(Note, where, turn.me.id):
-        return []
-    texts: list[str] = []
-    with turn.ledger:
-        for note in turn.ledger.find(Note, where, turn.me.id):
-            if texts and sum(map(len, texts)) + len(note.text) > 6000:
+def take_notes(ctx: Context, verdict: Verdict) -> None:
+    if not ctx.ledger.one(Note, actor=ctx.me.id):
+        return
+    with ctx.ledger:
+        for note in ctx.ledger.find(Note, most=MAX_NAMED, actor=ctx.me.id):
+            if verdict.notes and sum(map(len, verdict.notes)) + len(note.text) > MAX_CONTEXT:
                 break
-            turn.ledger.remove(note)
-            texts.append(delivered(note))
-    return texts
+            ctx.ledger.remove(note)
+            verdict.notes.append(delivered(note))
+            if note.kind in ALERT_NOTES:
+                verdict.alerts.append(delivered(note).replace("You ", "This session ", 1))
 
 
-def mark_quiet(turn: Turn) -> None:
+def awaits_event(ctx: Context) -> bool:
+    """Whether an actor of the caller's process has a note to hear, a denial to read or a call to finish."""
+    actors = ctx.ledger.find(Actor, most=MAX_VARIABLES, fate="", pid=ctx.me.pid)
+    numbers, find = [actor.id for actor in actors], ctx.ledger.one
+    waiting = find(Note, actor=numbers) or find(Warned, actor=numbers, unread=Between("", "~"))
+    return bool(waiting or find(OpenCall, actor=numbers, denial="", background=0) or not all(a.batches for a in actors))
+
+
+def mark_quiet(ctx: Context) -> None:
     """It looks again after marking, so that a process with news, which unmarks after its commit, is not missed."""
-    marker, pid = quiet_marker(turn, turn.me), turn.me.pid
-    if pid and not os.path.exists(marker) and not turn.ledger.awaits_event(pid):
+    marker = quiet_marker(ctx, ctx.me)
+    if ctx.me.pid and not os.path.exists(marker) and not awaits_event(ctx):
         touch(marker)
-        if turn.ledger.awaits_event(pid):
+        if awaits_event(ctx):
             remove_file(marker)
 
 
-def look_out(turn: Turn) -> None:
-    """What is done once a call, whatever the call."""
-    settle_overdue(turn)
-    upkeep(turn)
-    watch(turn)
-    notice_endings(turn)
+def upkeep(ctx: Context) -> None:
+    """Once an hour, and after every 100 MB of copies, keeps the state folder within its limits."""
+    ledger, now, state = ctx.ledger, ctx.now, ctx.ledger.state()
+    if -MINUTE < now - state.swept < HOUR and state.grown < 100 * MB:
+        return
+    last = min(
+        state.swept, now
+    )  # ages are counted from the sweep before, so that one jump of the clock expires nothing
+    old = Between(high=last - KEEP)
+    with ledger:
+        if ledger.state().swept != state.swept:
+            return
+        ledger.update(state, swept=now, grown=0, paused=min(state.paused, now))
+        ledger.rewind(now)
+        # A stopped subagent's row says whose its lines are, for as long as they are kept.
+        ledger.drop(Actor, fate=["ended", "crashed"], heir=0, at=old)
+        ledger.drop(Actor, at=Between(high=last - KEEP_WORK))
+        ledger.drop(Claim, until=Between(high=last - DAY))
+        ledger.drop(OpenCall, at=Between(high=last - 2 * DAY))
+        for kind in (View, Warned, Note, Authorship, Script, Stashed):
+            ledger.drop(kind, at=old)
+        files, room = sorted(ledger.find(File), key=lambda file: (not file.dirty, -file.until)), MAX_VERSIONS
+        for file in files:
+            room -= file.size
+            if file.until < last or room < 0:
+                drop_file(ctx, file)
+        ledger.drop_orphans()
+    present_actors(ctx)
+    prune_losses(ctx.home, last - KEEP)
+    named = {path for file in files for path in copies_of(ctx, file)}
+    for folder, horizon in ("versions", last - MINUTE), ("quiet", last - KEEP), ("damaged", last - KEEP):
+        for path in {f"{ctx.home}/{folder}/{name}" for name in older_than(f"{ctx.home}/{folder}", horizon)} - named:
+            (remove_folder if folder == "damaged" else remove_file)(path)
 
 
-def handle(turn: Turn, call: Call) -> Verdict:
-    turn.disk_time = touch(f"{turn.home}/ran/{call.host} {call.door} {call.event}")
-    turn.me = arrive(turn, call, call.agent)
-    turn.actors[turn.me.id] = turn.me
-    if turn.me.fate:
+def handle(ctx: Context, call: Call) -> Verdict:
+    ctx.disk_time = touch(f"{ctx.home}/ran/{call.host} {call.door} {call.event}")
+    ctx.me = arrive(ctx, call, call.agent)
+    ctx.actors[ctx.me.id] = ctx.me
+    if ctx.me.fate:
         return Verdict()
-    looked = call.event == BATCH and turn.ledger.just_ran == turn.me.id  # a moment ago, in a resident server
-    turn.ledger.just_ran = turn.me.id if call.event == AFTER else 0
-    if not (looked and turn.me.batches):
-        follow(turn, call)
-    if call.event in (BEGIN, BEFORE):
-        settle_overdue(turn)
-    verdict = EVENTS[call.event](turn, call)
-    if verdict.denial or turn.me.fate:
+    locate(ctx, call)
+    verdict = EVENTS[call.event](ctx, call)
+    if verdict.denial or ctx.me.fate or call.event == END:
         return verdict  # notes wait: a host may drop them beside a denial
+    may_be_last = call.event != BEFORE or is_blind(call, ctx.me) or (ctx.idle and call.door == "command")  # of its call
     try:
-        may_be_last = call.event != BEFORE or (turn.idle and call.door == "command")  # of the call's events
-        if (may_be_last or is_blind(call, turn.me)) and not looked:
-            look_out(turn)
-        verdict.notes += take_notes(turn) if call.hears else []
-        if call.door == "command" and call.host == "claude" and may_be_last:
-            mark_quiet(turn)
-    except (Unchecked, OSError) as error:  # notes that were taken are not to be lost with it
-        log_fault(turn.settings, error)
+        if may_be_last:
+            tend_calls(ctx)
+            watch(ctx, everything_too=call.event in (BEGIN, PROMPT))
+            tend_stashes(ctx)
+            notice_endings(ctx)
+            upkeep(ctx)
+        if call.hears:
+            take_notes(ctx, verdict)
+        if may_be_last and (call.door, call.host) == ("command", "claude"):
+            mark_quiet(ctx)
+    except (Unchecked, Refusal, OSError) as error:  # notes that were taken are not to be lost with it
+        log_fault(ctx.settings, error)
     return verdict
 
 
-def with_ledger(settings: Settings, ledger: Ledger, budget: Budget, work: Callable[[Turn], T], retries: int = 2) -> T:
+def with_ledger(
+    settings: Settings, ledger: Ledger, budget: Budget, work: Callable[[Context], T], retries: int = 4
+) -> T:
     """The work is done again if the ledger was damaged, was being rebuilt meanwhile, or was opened while read-only."""
     try:
         ledger.open(budget)
-        return work(Turn(settings, ledger, budget))
+        return work(Context(settings, ledger, budget))
     except Exception as error:
-        outdated = isinstance(error, sqlite3.Error) and (ledger.has_moved() or "readonly" in str(error))
-        damaged = not outdated and ledger.is_damaged(error)
+        is_outdated = isinstance(error, sqlite3.Error) and (ledger.has_moved() or "readonly" in str(error))
+        is_outdated = is_outdated or isinstance(error, Outdated)
+        is_damaged = not is_outdated and ledger.is_damaged(error)
         ledger.close()
-        if not retries or not (outdated or damaged or "no such table" in str(error)):
+        if not retries or not (is_outdated or is_damaged or "no such table" in str(error)):
             raise
-    if damaged:
+    if is_damaged:
         log(settings, "fault", "the ledger was damaged and has been set aside")
         ledger.set_aside()
     return with_ledger(settings, ledger, budget, work, retries - 1)
@@ -6524,7 +7532,7 @@ def host_of(payload: dict[str, Any], wired_for: str) -> str:
         return "codex"
     if "/.gemini/" in transcript or text_in(payload, "hook_event_name").startswith(("Before", "After")):
         return "gemini"
-    return "other" if "timestamp" in payload else "claude"
+    return "copilot" if "timestamp" in payload else "claude"
 
 
 def call_from(payload: dict[str, Any], host: str) -> Call | None:
@@ -6536,56 +7544,104 @@ def call_from(payload: dict[str, Any], host: str) -> Call | None:
     call = Call(host, HOSTS[host].events[name], session, absolute(re.sub("^/(?=.:)", "", cwd) if WINDOWS else cwd, ""))
     call.agent = text_in(payload, "agent_id") and checked_id(text_in(payload, "agent_id"))
     call.tool, call.id = text_in(payload, "tool_name")[:300], text_in(payload, "tool_use_id")[:200]
-    call.hears, call.cleared = name in HOSTS[host].hears.split(), payload.get("source") == "clear"
-    given, response, context = payload.get("tool_input"), payload.get("tool_response"), payload.get("mcp_context")
-    if isinstance(given, str) and given.startswith("{"):  # as the server gets it
+    call.hears, call.by_person = name in HOSTS[host].hears.split(), name == "PreSkillShellCommand"
+    call.source, call.prompt = (
+        text_in(payload, "source", "reason")[:20],
+        text_in(payload, "prompt") * (host == "claude"),
+    )
+    call.failed = name.endswith("Failure")
+    given, response = payload.get("tool_input"), payload.get("tool_response") or payload  # the server gets it flattened
+    if isinstance(given, str) and given.startswith("{"):  # and this as text
         given = parsed(given.encode("utf-8", "surrogatepass"))
     call.input = given if isinstance(given, dict) and payload.get("tool_target_is_remote") is not True else {}
-    call.failed = name.endswith("Failure")
-    if host == "gemini" and isinstance(response, dict):
-        call.failed = bool(response.get("error")) or "\nExit Code: " in text_in(response, "llmContent")
-    task = text_in(response, "backgroundTaskId") if isinstance(response, dict) else text_in(payload, "background_task")
+    call.task = text_in(response, "agentId", "task_id")
     asked = True in (call.input.get("run_in_background"), call.input.get("is_background"))
-    call.detached = call.tool in TOOLS and (asked or bool(task) or call.tool == "Monitor")
+    is_moved = bool(text_in(response, "backgroundTaskId", "background_task"))
+    call.detached = call.tool in TOOLS and (asked or is_moved or call.tool == "Monitor")
+    translate(call, payload)
+    return call
+
+
+def translate(call: Call, payload: dict[str, Any]) -> None:
+    """Puts what other hosts spell in their own way into Claude Code's terms."""
+    given, response, context = (payload.get(name) for name in ("tool_input", "tool_response", "mcp_context"))
+    if call.host == "gemini" and isinstance(response, dict):
+        call.failed = bool(response.get("error")) or "\nExit Code: " in text_in(response, "llmContent")
     if isinstance(context, dict):
         call.tool = f"mcp__{text_in(context, 'server_name')}__{text_in(context, 'tool_name')}"
-    if WINDOWS and host != "claude" and TOOLS.get(call.tool) == SHELL:
+    if isinstance(given, str) and given.lstrip().startswith("*** Begin Patch"):  # Copilot CLI calls it an Edit
+        call.tool, call.input = "apply_patch", {"command": given}
+    if call.host == "cursor":  # whose Write also edits in place, and which does not name an MCP tool's server
+        call.tool = "Edit" if call.tool == "Write" else re.sub("^MCP:", "mcp__cursor__", call.tool)
+    if WINDOWS and call.host != "claude" and TOOLS.get(call.tool) == SHELL:
         call.tool = "PowerShell"  # their one shell tool runs that there
-    return call
 
 
 def reply_for(host: str, event_name: str, verdict: Verdict) -> str:
     """A call that passes gets no permission decision, so the host's own permission rules still apply."""
-    context = "\n".join(["Collision Guard:", *verdict.notes]) if verdict.notes else ""
-    inner = {"hookEventName": event_name, **({"additionalContext": context} if context else {})}
     if verdict.denial and host == "gemini":
         return json.dumps({"decision": "block", "reason": verdict.denial})
-    if verdict.denial:
-        inner.update(permissionDecision="deny", permissionDecisionReason=verdict.denial)
-        inner.update({"additionalContext": verdict.denial} if host == "codex" else {})  # which may drop the reason
-    if len(inner) == 1:
-        return "{}" if host == "cursor" else ""  # Cursor blocks on a reply that is not JSON
-    return json.dumps(
-        {"hookSpecificOutput": inner, **({"additional_context": context} if context and host == "cursor" else {})}
-    )
+    context = "\n".join(["Collision Guard:", *verdict.notes]) * bool(verdict.notes)
+    inner = {
+        "permissionDecision": "deny" * bool(verdict.denial),
+        "permissionDecisionReason": verdict.denial,
+        "additionalContext": context or verdict.denial * (host == "codex"),  # Codex may drop a denial's reason
+    }
+    inner = {name: text for name, text in inner.items() if text}
+    outer = {  # one key that Codex does not know would let a denied write through
+        "hookSpecificOutput": inner and {"hookEventName": event_name, **inner},
+        {"cursor": "additional_context", "copilot": "additionalContext"}.get(host, ""): context,
+        "systemMessage": "\n".join(
+            f"Collision Guard: {line}" for line in verdict.alerts if host in ("claude", "gemini")
+        ),
+    }
+    reply = {name: value for name, value in outer.items() if name and value}
+    return json.dumps(reply) if reply or host == "cursor" else ""  # Cursor blocks on a reply that is not JSON
 
 
-def answer(read: Callable[[], Any], settings: Settings, ledger: Ledger, door: str, wired_for: str, pid: int) -> str:
-    """The one error boundary of every hook: whatever goes wrong, the call passes."""
-    budget, host = Budget(), "cursor" if "CURSOR_VERSION" in os.environ else wired_for
-    try:
-        payload = read()
-        if not isinstance(payload, dict):
-            raise Unchecked("the payload is not a JSON object")
-        host = host_of(payload, wired_for)
-        call = call_from(payload, host) if settings.mode != "off" else None
-        if call:
-            call.door, call.pid = door, pid if host == "claude" else 0
-            verdict = with_ledger(settings, ledger, budget, lambda turn: handle(turn, call))
-            return reply_for(host, payload["hook_event_name"], verdict)
-    except Exception as error:
-        log_fault(settings, error)
-    return reply_for(host, "", Verdict())
+class Door:
+    """A way in for hook events: the command hook, or the resident server."""
+
+    def __init__(self, name: str, wired_for: str, pid: int) -> None:
+        self.name, self.wired_for, self.pid = name, wired_for, pid
+        self.settings = Settings()
+        self.ledger = Ledger(self.settings.home)
+
+    def answer(self, read: Callable[[], Any]) -> str:
+        """The one error boundary of every hook: whatever goes wrong, the call passes."""
+        budget, host, call = Budget(), "cursor" if "CURSOR_VERSION" in os.environ else self.wired_for, None
+        try:
+            payload = read()
+            if not isinstance(payload, dict):
+                raise Unchecked("the payload is not a JSON object")
+            host = host_of(payload, self.wired_for)
+            call = call_from(payload, host) if self.settings.mode != "off" else None
+            verdict = (
+                with_ledger(self.settings, self.ledger, budget, functools.partial(self.handle, call))
+                if call
+                else Verdict()
+            )
+            return reply_for(host, text_in(payload, "hook_event_name"), verdict)
+        except Exception as error:
+            log_fault(self.settings, error)
+            cause = escaped(
+                str(error) if isinstance(error, (Unchecked, OSError, sqlite3.Error)) else "a fault of its own"
+            )
+            alerts = unchecked_alert(call, cause) if call and call.event == BEFORE else []
+            if call and call.event == BEGIN:
+                alerts = [
+                    f"it cannot work with {escaped(self.settings.home)} ({cause}). Run: {guard_command()} selftest"
+                ]
+            return reply_for(host, "", Verdict(alerts=alerts))
+        finally:
+            if WINDOWS:  # where an open file would block recovery from a killed writer, and setting a damaged one aside
+                self.ledger.close()
+
+    def handle(self, call: Call, ctx: Context) -> Verdict:
+        call.door, call.pid = self.name, self.pid * (call.host == "claude")
+        verdict = handle(ctx, call)
+        self.pid = ctx.me.pid if call.pid and not ctx.me.fate else self.pid  # the session's own row knows it best
+        return verdict
 
 
 def claude_pid() -> int:
@@ -6600,66 +7656,105 @@ def claude_pid() -> int:
 QUIET_TEST = '[ -e "${COLLISION_GUARD_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/collision-guard}/quiet/$CLAUDE_PID" ]'
 
 
-def hook_code(host: str, copy: str = "") -> str:
-    """Imported, the file is compiled once. Run as a script, it would be compiled for every call. Once glibc has seen a
-    large block freed, it reuses the memory that held the bytecode, which saves half a millisecond of page faults."""
-    folder, name = os.path.split(os.path.abspath(__file__))
-    if name != "collision_guard.py":
-        raise Refusal(f"this file must be named collision_guard.py, not {quoted(name)}")
-    text = (copy or folder).replace(os.sep, "/").encode("unicode_escape").decode()
-    path = "'" + text.replace("'", "\\x27").replace('"', "\\x22") + "'"  # Windows PowerShell drops double quotes
-    prepare = f"import gc,sys;gc.disable();bytes(1<<21);sys.excepthook=lambda*_:sys.exit();sys.path.append({path})"
-    return f"{prepare};import collision_guard;collision_guard.hook('{host}')"
+# Imported, the file is compiled once; run as a script, it would be compiled for every call. If the import fails, as on
+# bytecode that a full disk cut short, the source is run after all, and deletes that bytecode. It holds no quotes, which
+# each shell treats in its own way. Its arguments are `hook`, the host and the file.
+HOOK_CODE = (
+    "import gc,os,sys;gc.disable();__file__=sys.argv[3];sys.path.append(os.path.dirname(__file__));"
+    "sys.excepthook=lambda*_:sys.exit(os.path.isfile(__file__)and(exec(os.read(os.open(__file__,0),1<<24),globals())));"
+    "import collision_guard;collision_guard.hook(sys.argv[2])"
+)
+GONE = "Collision Guard is off: its file or its Python has moved. Run its install command again."
 
 
-def hook_handler(host: str, event: str = "", reads: bool = False, copy: str = "") -> dict[str, Any]:
-    """It must not fail, even with the file or Python gone: some exit codes block the call."""
-    code = hook_code(host, copy)
+def in_any_shell(sh_command: str, python_arguments: str) -> str:
+    """Without Git Bash, Windows runs a hook in PowerShell, and one that it cannot parse blocks the call. To PowerShell
+    the first half of this line is a string, and to sh the second half is a comment."""
+    run = f"try {{ & $p {python_arguments} 2>$null; if ($LASTEXITCODE -eq 0) {{ break }} }} catch {{}}"
+    powershell = f"foreach ($p in $env:COLLISION_GUARD_PYTHON,'python','py') {{ {run} }}"
+    return f"echo \\' >/dev/null; {sh_command}; exit 0 #' >$null; {powershell}; exit 0"
+
+
+def hook_handler(host: str, file: str, event: str = "", reads: bool = False) -> dict[str, Any]:
+    """It must not fail, even with the file or Python gone: some exit codes block the call. A relative file is one in
+    the project, for which the command must work in every clone and on every system."""
     handler: dict[str, Any] = {"type": "command", "timeout": 10_000 if host == "gemini" else 3 if event == END else 10}
-    if WINDOWS and host == "claude":  # which may use Git Bash or PowerShell, so no shell is used at all
-        return {**handler, "command": sys.executable, "args": ["-IS", "-c", code]}
-    if WINDOWS:
-        python, script = (text.replace("'", "''") for text in (sys.executable, code))
-        return {**handler, "command": f"try {{ & '{python}' -IS -c '{script}' }} catch {{}}; exit 0"}
-    script = shell_word(code.replace("'", '"'))
-    python = shell_word(sys.executable)
-    command = f"{python} -IS -c {script} 2>/dev/null || true"
-    if host == "claude":  # only exit code 2 blocks there, so the shell need not stay to hide a broken interpreter's
-        # In the C locale Python loads no locale files, and takes file names as UTF-8, which is how the host sends them.
-        command = f"[ ! -x {python} ] || LC_ALL=C exec {python} -IS -c {script} 2>/dev/null"
-        command = f"{QUIET_TEST} || {command}" if event in (AFTER, BATCH) and not reads else command
+    python, path = shell_word(sys.executable), shell_word(file)
+    quiet = f"{QUIET_TEST} || " * (host == "claude" and event in (AFTER, BATCH) and not reads)
+    if not os.path.isabs(file):
+        top = "$(git rev-parse --show-toplevel)" if host == "codex" else "$CLAUDE_PROJECT_DIR"
+        python, path = '"${COLLISION_GUARD_PYTHON:-python3}"', f'"{top}/{file}"'
+    words = f'-IS -c "{HOOK_CODE}" hook {host} '
+    is_there = f"[ -f {path} ] && command -v {python} >/dev/null"
+    alert = f'{is_there} || echo "{{\\"systemMessage\\": \\"{GONE}\\"}}"; ' * (event == BEGIN and host != "codex")
+    if not os.path.isabs(file):
+        command = in_any_shell(
+            f"{alert}{quiet}{python} {words}{path} 2>/dev/null", words + path.replace("$C", "$env:C", 1)
+        )
+    elif WINDOWS and host == "claude":  # which may use Git Bash or PowerShell, so no shell is used at all
+        return {**handler, "command": sys.executable, "args": ["-IS", "-c", HOOK_CODE, "hook", host, file]}
+    elif WINDOWS:
+        python, path = ("'" + text.replace("'", "''") + "'" for text in (sys.executable, file))
+        command = f"try {{ & {python} {words}{path} }} catch {{}}; exit 0"
+    elif host == "claude":  # only exit code 2 blocks there, so the shell need not stay to hide a broken interpreter's
+        command = f"{alert}{quiet}[ ! -x {python} ] || LC_ALL=C exec {python} {words}{path} 2>/dev/null"
+    else:
+        command = f"{alert}{python} {words}{path} 2>/dev/null || true"
     return {**handler, "command": command}
 
 
-def hook_block(host: str) -> dict[str, list[dict[str, Any]]]:
+def wired_file(scope: str) -> str:
+    """This file's path, relative to the project if the settings are the project's and the file lies within it."""
+    file, project = real_path(__file__), project_folder()
+    if os.path.basename(file) != "collision_guard.py":
+        raise Refusal(f"this file must be named collision_guard.py, not {quoted(os.path.basename(file))}")
+    inner = file[len(project) + 1 :]
+    is_shared = scope == "project" and is_beneath(file, project) and "site-packages" not in inner
+    return inner if is_shared and not re.search(r"""['"$`\\]""", inner) else absolute(os.path.abspath(__file__), "")
+
+
+def project_folder() -> str:
+    checkout = checkout_of(real_path(os.getcwd()))
+    return checkout.root if checkout else real_path(os.getcwd())
+
+
+def hook_block(host: str, file: str) -> dict[str, list[dict[str, Any]]]:
     """A read needs no check beforehand, so its hook comes only afterwards. Where the end of a batch is marked, a file
-    tool needs none afterwards: the file tells what it did, and one event settles a whole batch of edits, with whatever
+    tool needs none afterwards: the file tells what it did, and one event records a whole batch of edits, with whatever
     a formatter hook did to them."""
     row, block = HOSTS[host], {}
     for name, event in row.events.items():
         tools = row.tools.split("|") + (row.waits.split("|") if event == BEFORE and row.waits else [])
         if event == AFTER and BATCH in row.events.values():
             tools = [tool for tool in tools if TOOLS.get(tool) not in FILE_HOWS]
-        matcher = {"matcher": f"^({'|'.join(tools)})$"} if event in (BEFORE, AFTER) else {}
-        block[name] = [{**matcher, "hooks": [hook_handler(host, event)]}]
+        matcher = {"matcher": f"^({'|'.join(tools)})$"} if "Tool" in name and event != BATCH else {}
+        block[name] = [{**matcher, "hooks": [hook_handler(host, file, event)]}]
         if event == AFTER and row.reader and not name.endswith("Failure"):
-            block[name].append({"matcher": f"^({row.reader})$", "hooks": [hook_handler(host, event, reads=True)]})
+            block[name].append({"matcher": f"^({row.reader})$", "hooks": [hook_handler(host, file, event, reads=True)]})
     return block
 
 
 def settings_path(host: str, scope: str) -> str:
     if scope == "project":
-        checkout = checkout_of(real_path(os.getcwd()))
-        return os.path.join(checkout.root if checkout else os.getcwd(), HOSTS[host].settings)
+        return os.path.join(project_folder(), HOSTS[host].settings)
     return os.path.join(settings_folder(host), os.path.basename(HOSTS[host].settings))
 
 
-def load_settings(path: str) -> tuple[str, dict[str, Any]]:
-    """The file's text and its value."""
+STRING_OR_COMMENT = r'"(?:[^"\\\n]|\\.)*"|(//[^\r\n]*|/\*(?:[^*]|\*(?!/))*(?:\*/|\Z))'
+
+
+def without_comments(text: str) -> str:
+    """Everything else keeps its place."""
+    return re.sub(STRING_OR_COMMENT, lambda found: re.sub(r"\S", " ", found[0]) if found[1] else found[0], text)
+
+
+def load_settings(path: str, host: str) -> tuple[str, dict[str, Any]]:
+    """The file's text and its value. Only Gemini CLI allows comments in it."""
     try:
         with open(path, encoding="utf-8-sig", newline="") as file:
             text = file.read(MAX_PAYLOAD + 1)
-        value = json.loads(text, object_pairs_hook=lambda pairs: without_repeats(path, pairs)) if text.strip() else {}
+        plain = (without_comments(text) if host == "gemini" else text).rstrip()
+        value = json.loads(plain or "{}", object_pairs_hook=lambda pairs: without_repeats(path, pairs))
     except FileNotFoundError:
         return "", {}
     except json.JSONDecodeError as error:
@@ -6719,10 +7814,32 @@ def rewired(path: str, value: dict[str, Any], block: dict[str, list[dict[str, An
     return {name: item for name, item in {**value, "hooks": hooks}.items() if name != "hooks" or hooks}
 
 
+def with_comments(old_text: str, hooks: str, indent: str) -> str:
+    """The old text with a new value for "hooks". Comments inside the old value move to just before it."""
+    plain, depth = without_comments(old_text), 0
+    for found in re.finditer(r'"hooks"\s*:\s*|"(?:[^"\\\n]|\\.)*"|[{}]', plain):
+        depth += (found[0] == "{") - (found[0] == "}")
+        if depth == 1 and found[0].startswith('"hooks"') and ":" in found[0]:
+            end = json.JSONDecoder().raw_decode(plain, found.end())[1]
+            kept = "".join(
+                f"{text}\n{indent}" for text in re.findall(STRING_OR_COMMENT, old_text[found.start() : end]) if text
+            )
+            return f'{old_text[: found.start()]}{kept}"hooks": {hooks}{old_text[end:]}'
+    start, comma = plain.find("{") + 1, "," * ('"' in plain)
+    return (
+        f'{old_text[:start]}\n{indent}"hooks": {hooks}{comma}{old_text[start:]}'
+        if start
+        else f'{old_text}\n{{"hooks": {hooks}}}\n'
+    )
+
+
 def save_settings(path: str, old_text: str, value: dict[str, Any]) -> None:
-    """Keeps the file's indent, line ends and mode, and writes through a symlink."""
-    real, indent = os.path.realpath(path), re.search(r"(?m)^[ \t]+(?=\")", old_text)
-    text = json.dumps(value, indent=indent.group() if indent else 2, ensure_ascii=False) + "\n"
+    """Keeps the file's comments, indent, line ends and mode, and writes through a symlink."""
+    real, indent = os.path.realpath(path), (re.findall(r"(?m)^[ \t]+(?=\")", old_text) or ["  "])[0]
+    text = json.dumps(value, indent=indent, ensure_ascii=False) + "\n"
+    if without_comments(old_text) != old_text:
+        hooks = json.dumps(value.get("hooks", {}), indent=indent, ensure_ascii=False).replace("\n", "\n" + indent)
+        text = with_comments(old_text.replace("\r\n", "\n"), hooks, indent)
     status = status_of(real)
     if status and not os.access(real, os.W_OK):
         raise Refusal(f"{path} is read-only. It was left as it is.")
@@ -6732,41 +7849,401 @@ def save_settings(path: str, old_text: str, value: dict[str, Any]) -> None:
 
 
 def wire(host: str, scope: str, adding: bool, only_print: bool) -> str:
-    path, block = settings_path(host, scope), hook_block(host) if adding else {}
+    path, block = settings_path(host, scope), hook_block(host, wired_file(scope)) if adding else {}
     if only_print and adding:
         return json.dumps({"hooks": block}, indent=2)
-    text, value = load_settings(path)
+    text, value = load_settings(path, host)
     changed = rewired(path, value, block)
     if only_print:
         return json.dumps(changed, indent=2)
+    copies = f"Copies of your files remain in {Settings().home}. To delete them: {guard_command()} forget --all"
     if changed == value:
-        return f"Collision Guard is {'already' if adding else 'not'} wired into {path}."
+        return (
+            f"Collision Guard is already wired into {path}."
+            if adding
+            else f"Collision Guard is not wired into {path}.\n{copies}"
+        )
     save_settings(path, text, changed)
     if adding:
         return f"Wired Collision Guard into {path}.\n{HOSTS[host].after}"
-    return f"Removed Collision Guard from {path}."
+    return f"Removed Collision Guard from {path}.\n{copies}"
 
 
-def wiring_report() -> Iterator[str]:
+def missing_parts(hooks: dict[str, Any]) -> Iterator[str]:
+    """The files that the guard's handlers name and that are not there. No command from a settings file is run."""
+    import shlex
+
+    groups = (group for some in hooks.values() if isinstance(some, list) for group in some if isinstance(group, dict))
+    for handler in filter(
+        is_ours, (h for group in groups if isinstance(group.get("hooks"), list) for h in group["hooks"])
+    ):
+        command = text_in(handler, "command").removeprefix("echo \\'").partition(" #'")[0]
+        try:
+            words = (
+                [command, *texts_of(handler["args"])] if "args" in handler else shlex.split(command, posix=not WINDOWS)
+            )
+        except ValueError:
+            continue
+        folders = re.findall(r"""^cd (\S+) &&|path\.append\(["'](.*?)["']\)""", " ".join(words))
+        words += ["".join(folder) + "/collision_guard.py" for folder in folders]
+        for word in words:
+            path = from_home(
+                re.sub(r"^\$(?:CLAUDE_PROJECT_DIR|\(git.*\))", lambda _: project_folder(), word.strip("'\""))
+            )
+            is_part = re.search(r"(?:collision_guard\.py|python[\d.]*(?:\.exe)?)$", path) and os.path.isabs(path)
+            yield from [path] if is_part and not os.path.exists(path) else ()
+
+
+def missing_plugin() -> list[str]:
+    """A plugin that was installed from a folder runs from there."""
+    try:
+        known = json.loads(read_text(settings_folder("claude") + "/plugins/known_marketplaces.json") or "{}")
+        folder = text_in(known.get("collision-guard"), "installLocation")
+    except (ValueError, AttributeError):
+        return []
+    return [folder] if folder and not os.path.exists(folder + "/collision_guard.py") else []
+
+
+def wiring_report() -> Iterator[tuple[bool, str]]:
+    """A line for each place that bears on the guard's hooks, with whether they can work there."""
     places = {
-        settings_path(host, scope): host for host in HOSTS if HOSTS[host].settings for scope in ("project", "user")
+        settings_path(name, scope): name for name in HOSTS if HOSTS[name].settings for scope in ("project", "user")
     }
     places[settings_path("claude", "project").replace("settings.json", "settings.local.json")] = "claude"
     for path, host in places.items():
+        title = HOSTS[host].title
         try:
-            value = load_settings(path)[1]
+            value = load_settings(path, host)[1]
         except (Refusal, OSError) as error:
-            yield f"{HOSTS[host].title}: {error}"
+            yield "collision" not in read_text(path), f"{title}: {error}"
             continue
-        plugins = value.get("enabledPlugins")
-        if isinstance(plugins, dict) and any(
+        plugins, hooks = value.get("enabledPlugins"), value.get("hooks", {})
+        is_plugin = isinstance(plugins, dict) and any(
             on and name.startswith("collision-guard@") for name, on in plugins.items()
+        )
+        for how, is_wired, gone in (
+            ("as a plugin", is_plugin, missing_plugin()),
+            ("by hand", unwired(hooks) != hooks, first(missing_parts(hooks), 1)),
         ):
-            yield f"{HOSTS[host].title}: as a plugin, in {path}"
-        if unwired(value.get("hooks", {})) != value.get("hooks", {}):
-            yield f"{HOSTS[host].title}: by hand, in {path}"
+            if is_wired:
+                yield (
+                    not gone,
+                    f"{title}: {how}, in {path}"
+                    + "".join(f", but {part} is missing; install it again" for part in gone),
+                )
         if value.get("disableAllHooks") is True:
-            yield f"{HOSTS[host].title}: disableAllHooks in {path} turns every hook off"
+            yield False, f"{title}: disableAllHooks in {path} turns every hook off"
+
+
+# ======================================================================================================================
+# Self-test: seeded collisions, driven through the real hook command in a throwaway folder
+# ======================================================================================================================
+
+# What is shown; who calls; the command, or the file to read; and what the reply must hold, or "" for silence.
+SELFTEST = (
+    ("a first write passes", "one", "Write", "pay.py", ""),
+    ("a read of a held file passes", "three", "Read", "pay.py", ""),
+    ("a mention of a held file passes", "two", "Bash", "echo 'rm pay.py > pay.py'", ""),
+    ("a write to a free file passes", "two", "Write", "cart.py", ""),
+    ("a write to a held file is denied", "two", "Write", "pay.py", '"deny".*holds.*pay.py'),
+    ("its retry passes", "two", "Write", "pay.py", "took away"),
+    ("the holder is told, and offered a copy", "one", "Read", "tax.py", r"wrote over.*pay.py.* restore \w+"),
+    ("a shell write to a held file is denied", "one", "Bash", "cd . && sed -i s/a/b/ cart.py", '"deny".*cart.py'),
+    ("a git sweep over a peer's work is denied", "one", "Bash", "git clean -f", '"deny".*uncommitted.*cart.py'),
+    ("a git sweep with nothing at stake passes", "one", "Bash", "git stash", ""),
+    ("a session's end passes", "two", "", "", ""),
+    ("a stale copy is denied", "one", "Write", "pay.py", '"deny".*have not read'),
+    ("an ended session holds nothing", "four", "Write", "cart.py", ""),
+)
+
+
+def drive(folder: str, session: str, event: str, tool: str, target: str, number: int) -> str:
+    import subprocess
+
+    given = {"command": target} if tool == "Bash" else {"file_path": f"{folder}/shop/{target}"}
+    payload = {"hook_event_name": event, "session_id": session, "cwd": folder + "/shop", "tool_name": tool,
+               "tool_input": given, "tool_use_id": str(number)}  # fmt: skip
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("COLLISION_GUARD_", "CURSOR_"))
+    }
+    environment.update(COLLISION_GUARD_HOME=folder + "/state", CLAUDE_PID=str(os.getpid()))
+    handler = hook_handler("claude", folder + "/collision_guard.py")
+    command = [handler["command"], *handler["args"]] if "args" in handler else ["/bin/sh", "-c", handler["command"]]
+    done = subprocess.run(
+        command, input=json.dumps(payload).encode(), env=environment, capture_output=True, check=False
+    )
+    return done.stdout.decode() if done.returncode == 0 else f"exit code {done.returncode}"
+
+
+def selftest_step(folder: str, number: int, session: str, tool: str, target: str) -> str:
+    """Plays the host: only a Write is really carried out."""
+    if not tool:
+        return drive(folder, session, "SessionEnd", "", "", number)
+    reply = drive(folder, session, "PreToolUse", tool, target, number)
+    if '"deny"' not in reply:
+        if tool == "Write":
+            write_private(f"{folder}/shop/{target}", f"written by {session} in step {number}\n".encode())
+        reply += drive(folder, session, "PostToolUse", tool, target, number)
+    return reply + drive(folder, session, "PostToolBatch", "", "", number)
+
+
+def selftest_results(folder: str) -> Iterator[tuple[str, str]]:
+    import shutil
+    import subprocess
+
+    shutil.copy(__file__, folder + "/collision_guard.py")  # so that its bytecode is not left in a plugin's folder
+    os.mkdir(folder + "/shop")
+    has_git = bool(shutil.which("git"))
+    if has_git:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        subprocess.run(["git", "init", "-q", folder + "/shop"], env=environment, capture_output=True, check=False)
+    for number, (title, session, tool, target, expected) in enumerate(SELFTEST):
+        if target.startswith("git") and not has_git:
+            yield "skip", f"{title} (git is not installed)"
+            continue
+        reply = selftest_step(folder, number, session, tool, target)
+        holds = re.search(expected, reply) if expected else not reply
+        yield ("ok", title) if holds else ("FAIL", f"{title}: got {escaped(reply, 300) or 'no reply'}")
+    copies = [wanted for loss in all_losses(folder + "/state") for _, wanted in restored(loss).values()]
+    yield (
+        "ok" if (PLAIN_FILE, b"written by one in step 0\n") in copies else "FAIL",
+        "the overwritten version can be had back",
+    )
+    for line in read_text(folder + "/state/log.txt").splitlines():
+        if line.split()[2] in ("fault", "unchecked"):
+            yield "FAIL", line
+
+
+def hooks_last_run(settings: Settings) -> Iterator[str]:
+    runs: dict[str, list[str]] = {}
+    for name in sorted(names_in(settings.home + "/ran")):
+        host, _, rest = name.partition(" ")
+        door, _, event = rest.partition(" ")
+        if event:
+            moment = os.stat(f"{settings.home}/ran/{name}").st_mtime
+            title = f"{host_row(host).title or host}, {door} hooks:"
+            runs.setdefault(title, []).append(f"  {event:10} {ago(moment, time.time())}")
+    for title, lines in runs.items():
+        yield from (title, *lines)
+
+
+def state_result(settings: Settings) -> tuple[str, str]:
+    ledger = Ledger(settings.home)
+
+    def try_out(ctx: Context) -> None:
+        touch(ctx.home + "/ran/selftest")
+        with ledger:
+            ledger.tick()
+
+    try:
+        with_ledger(settings, ledger, Budget(MAX_PATIENCE), try_out)
+    except (OSError, sqlite3.Error, Unchecked) as error:
+        return (
+            "FAIL",
+            f"the state folder {settings.home} cannot be used ({error}). Mend that, or set COLLISION_GUARD_HOME.",
+        )
+    finally:
+        ledger.close()
+    return "ok", f"the state folder {settings.home} can be used"
+
+
+def selftest(settings: Settings) -> str:
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="collision-guard-") as folder:
+        results = list(selftest_results(real_path(folder)))
+    places = list(wiring_report())
+    results += [state_result(settings), *(("FAIL", line) for works, line in places if not works)]
+    failed = sum(result == "FAIL" for result, _ in results)
+    wiring = [line for _, line in places] or [f"Nowhere yet. Install the plugin, or run: {guard_command()} install"]
+    runs = list(hooks_last_run(settings)) or ["None yet. Start a session, then look again."]
+    mode = [f"COLLISION_GUARD_MODE is {settings.mode}, so nothing is denied."] if settings.mode != "deny" else []
+    report = "\n".join([
+        *(f"{result:4} {escaped(title, 999)}" for result, title in results),
+        "", "Wired:", *(f"  {escaped(line, 500)}" for line in wiring),
+        "Real hooks last ran:", *(f"  {line}" for line in runs),
+        *settings.bad, *mode, "",
+        f"{failed} of {len(results)} checks FAILED." if failed else f"Self-test passed: {len(results)} checks.",
+    ])  # fmt: skip
+    if failed:
+        emit(report)
+        raise Refusal("the self-test failed")
+    return report
+
+
+# ======================================================================================================================
+# Requests: a command's arguments, and who gave it
+# ======================================================================================================================
+
+MAX_MESSAGE = 2000  # of a message or a reason
+
+
+class Request:
+    """A command's arguments, and where it came from."""
+
+    def __init__(self, given: dict[str, Any], cwd: str, settings: Settings) -> None:
+        self.given, self.cwd, self.settings = given, cwd, settings
+        self.asks = ""  # the checksum of a command line, or the call id of a tool
+        self.pid = 0  # of the host, when its server is asked
+        self.call: OpenCall | None = None  # the tool call that it runs in
+        self.needs_session = given.get("run") in (
+            "diff",
+            "commit",
+            "undo",
+        )  # it is about a session's lines, so the session must have been there
+        self.colour = False
+
+    def text(self, name: str) -> str:
+        text = text_in(self.given, name)
+        if len(text) > MAX_MESSAGE:
+            raise Refusal(f"{name} is longer than {MAX_MESSAGE} characters")
+        return text
+
+    def flag(self, name: str) -> bool:
+        return self.given.get(name) is True
+
+    def seconds(self, default: float) -> float:
+        text = self.text("for").replace(" ", "").lower()
+        units = {"s": 1, "m": MINUTE, "min": MINUTE, "h": HOUR, "d": DAY}
+        parts = re.findall(r"(\d{1,6}(?:\.\d+)?)(min|[smhd])", text)
+        seconds = sum(float(number) * units[unit] for number, unit in parts)
+        if text and ("".join(map("".join, parts)) != text or not 0 < seconds <= KEEP):
+            raise Refusal(f"--for takes a time of up to 7 days, such as 30m, 2h or 1h30m, not {quoted(text)}")
+        return seconds or default
+
+    def resource(self, text: str) -> tuple[str, str]:
+        """Its key and the name that is shown."""
+        if re.match(r"[A-Za-z][\w-]+:.", text) and not os.path.lexists(absolute(text, self.cwd)):
+            key = checked_id(text).removesuffix(".service") if text.startswith("service:") else checked_id(text)
+            return key, key
+        path = absolute(from_home(text), self.cwd)
+        if not text.strip() or not path or not is_guarded(real_path(path), self.settings):
+            raise Refusal(f"{quoted(text)} is neither a guarded file or folder nor a KIND:NAME key")
+        return key_of(real_path(path)), real_path(path)
+
+    def paths(self) -> list[str]:
+        """A final symlink is itself the file, as it is to git."""
+        names = self.given.get("paths") or []
+        paths = [absolute(from_home(name), self.cwd) for name in names]
+        if not all(paths):
+            raise Refusal(f"{quoted(names[paths.index('')])} is not a path")
+        return [real_path(path, follow=False) for path in paths]
+
+    def resources(self) -> dict[str, str]:
+        keys = self.given.get("keys")
+        keys = keys if isinstance(keys, list) else [] if keys is None else [keys]
+        if len(keys) > MAX_FILES or not all(isinstance(key, str) for key in keys):
+            raise Refusal(f"keys must be a list of up to {MAX_FILES} texts")
+        return dict(map(self.resource, keys))
+
+
+def named_actor(ctx: Context, name: str, subagents_too: bool = False) -> Actor | None:
+    """A running one before one that has stopped. An idle teammate looks like a stopped subagent."""
+    for actor in sorted(ctx.find_actors(), key=lambda actor: (bool(actor.fate), -actor.at)):
+        actor.name = actor.name if actor.agent else card_name(actor) or actor.name
+        names = [actor.nickname] * subagents_too if actor.agent else [actor.session, actor.alias, name_of(actor)]
+        if name and name in names:
+            return actor
+    return None
+
+
+def call_as(request: Request, host: str, session: str, pid: int = 0) -> Call:
+    call = Call(host, PROMPT, session, request.cwd)
+    call.pid, call.agent = pid, "" if request.given.get("agent") is None else checked_id(request.given["agent"])
+    return call
+
+
+def session_in(ctx: Context, pids: Iterable[int]) -> Actor | None:
+    """The running session of the first of these processes that has one."""
+    for pid in pids:
+        actors = ctx.ledger.find(Actor, newest="at", fate="", pid=pid, agent="")
+        if actors and is_running(actors[0]) is not False:
+            return actors[0]
+    return None
+
+
+def identify(ctx: Context, request: Request) -> tuple[Call, str]:
+    """The caller, as a call that could have come from it, and how that was found out."""
+    if request.pid:
+        actor = session_in(ctx, (process.pid for process in lineage(request.pid)))
+        if not actor:
+            raise Refusal("this session is not known to the guard yet: are its hooks turned off?")
+        return call_as(request, actor.host, actor.session, actor.pid), "process tree"
+    named = request.given.get("session"), os.environ.get("COLLISION_GUARD_SESSION") or None
+    for name, source in zip(named, ("--session", "COLLISION_GUARD_SESSION")):
+        if name is not None:
+            actor = named_actor(ctx, checked_id(name)) or Actor(host="other", session=name)
+            return call_as(request, actor.host, actor.session, actor.pid), source
+    hosts = [name for name, host in HOSTS.items() if os.environ.get(host.session)]
+    if len(hosts) != 1 or os.environ.get("GEMINI_CLI"):  # with one host inside another, the nearer process decides
+        actor = session_in(ctx, (process.pid for process in lineage(os.getppid())))
+        if actor:
+            return call_as(request, actor.host, actor.session, actor.pid), "process tree"
+    if not hosts:
+        return call_as(request, PERSON, PERSON), PERSON
+    variable, pid = HOSTS[hosts[0]].session, claude_pid() if hosts[0] == "claude" else 0
+    return call_as(request, hosts[0], checked_id(os.environ[variable]), pid), variable
+
+
+def asking_call(ctx: Context, request: Request, call: Call) -> OpenCall | None:
+    """The session's running call that is this very command. Its environment names no subagent, but its hook knew."""
+    calls = ctx.ledger.find(OpenCall, newest="number", session=call.session, denial="")
+    calls = [opened for opened in calls if request.asks and request.asks in (opened.command, opened.id)]
+    # An argument that the hook could not work out, such as a variable, leaves it to be known as the only one.
+    calls = calls or [
+        opened for opened in ctx.ledger.find(OpenCall, session=call.session, background=0) if opened.command
+    ]
+    return calls[0] if len({opened.actor for opened in calls}) == 1 and not call.agent else None
+
+
+def caller(ctx: Context, request: Request) -> Actor:
+    call, source = identify(ctx, request)
+    request.call = asking_call(ctx, request, call)
+    if source == "--session" and not ctx.ledger.one(Actor, session=call.session) and request.needs_session:
+        raise Refusal(f"no session is named {quoted(call.session)}; status shows who is there")
+    known = ctx.ledger.find(Actor, newest="id", session=call.session, agent=call.agent) if request.needs_session else []
+    ended = known[0] if known and known[0].fate and not known[0].heir and source == "--session" else None  # stays ended
+    ctx.me = ctx.actor(request.call.actor) if request.call else ended or arrive(ctx, call, call.agent)
+    ctx.actors[ctx.me.id] = ctx.me
+    if not ctx.me.fate:
+        call.cwd = ctx.me.cwd if ctx.me.cwd and host_row(call.host).title else request.cwd
+        locate(ctx, call)
+    request.cwd = ctx.me.cwd if request.pid else request.cwd
+    return ctx.me
+
+
+def on_ledger(command: Callable[[Context, Request], T], reads_only: bool = False) -> Callable[[Request], T]:
+    """With `reads_only`, the command also works where the state folder is read-only, on a copy of the ledger."""
+
+    def run(request: Request) -> T:
+        home = request.settings.home
+        ledger = Ledger(home, read_only=reads_only and not is_writable(home))
+
+        def work(ctx: Context) -> T:
+            ctx.is_command, ctx.disk_time = True, 0 if ledger.read_only else touch(home + "/ran/command")
+            return command(ctx, request)
+
+        try:
+            return with_ledger(request.settings, ledger, Budget(HOUR), work)
+        except (sqlite3.Error, Unchecked, Outdated, OSError) as error:
+            if (
+                isinstance(error, OSError)
+                and not is_beneath(absolute(str(error.filename), request.cwd), home)
+                and os.path.isdir(home)
+            ):
+                raise
+            raise Refusal(
+                f"cannot reach the ledger in {home} ({error}). In a sandbox, use the guard's claim, release and message "
+                "tools, or allow writes to that folder; COLLISION_GUARD_HOME moves it."
+            ) from error
+        finally:
+            ledger.close()
+
+    return run
+
+
+def is_writable(folder: str) -> bool:
+    return os.access(next(filter(os.path.exists, [folder, *folders_above(folder), "/"])), os.W_OK)
 
 
 # ======================================================================================================================
@@ -6777,35 +8254,44 @@ COLOURS = {"working": "32", "idle": "33", "crashed": "31", "ended": "2", "bold":
 WIDTH = 80
 
 
-def board_of(turn: Turn, everyone: bool) -> dict[str, Any]:
-    settle_overdue(turn)
-    present = {actor.id for actor in present_actors(turn)}
-    actors = [turn.actors.get(actor.id, actor) for actor in turn.ledger.find(Actor)]
-    claims: dict[int, list[Claim]] = {}
-    for claim in turn.ledger.find(Claim, "until > ? ORDER BY manual DESC, at DESC", turn.now):
-        claims.setdefault(claim.actor, []).append(claim)
+def catch_up(ctx: Context, verify: bool = False) -> None:
+    """A session that has ended or is idle makes no call at which changes to its files would be found."""
+    tend_calls(ctx)
+    files, ctx.is_command = ctx.ledger.find(File, dirty=1), False
+    observe(ctx, {file.key: file.path for file in files}, {file.key for file in files if verify})
+    tend_stashes(ctx)
+
+
+def board_of(ctx: Context, everyone: bool) -> dict[str, Any]:
+    present = {actor.id for actor in present_actors(ctx)}
+    catch_up(ctx, verify=True)
+    actors, work = ctx.find_actors(), grouped(ctx.ledger.find(Work, newest="at", private=0), lambda row: row.actor)
+    held_now = ctx.ledger.find(Claim, newest="at", until=Between(ctx.now))
+    claims = grouped(sorted(held_now, key=lambda claim: -claim.manual), lambda claim: claim.actor)
 
     def is_shown(actor: Actor) -> bool:
         if actor.agent or actor.host == PERSON:
             return actor.id in present and (actor.id in claims or bool(actor.agent))
-        return everyone or actor.id in present or actor.at > turn.now - (DAY if actor.fate == "crashed" else HOUR)
+        return everyone or actor.id in present or actor.at > ctx.now - (DAY if actor.fate == "crashed" else HOUR)
 
     # The running in the order in which they began, each before its subagents; then the stopped, the latest first.
     actors.sort(key=lambda actor: (1, -actor.at, 0) if actor.fate else (0, actor.parent or actor.id, actor.id))
-    sessions = [board_entry(turn, actor, claims.get(actor.id, [])) for actor in actors if is_shown(actor)]
+    sessions = [
+        board_entry(ctx, actor, claims.get(actor.id, []), work.get(actor.id, [])) for actor in actors if is_shown(actor)
+    ]
     services = [
-        {"key": deed.key, "by": name_of(turn.actor(deed.actor)), "at": deed.at, "why": deed.why}
-        for deed in stopped_services(turn)
+        {"key": stop.key, "by": name_of(ctx.actor(stop.actor)), "at": stop.at, "why": stop.why}
+        for stop in stopped_services(ctx)
     ]
     return {
-        "now": turn.now, "mode": turn.settings.mode, "paused_for": turn.ledger.state().paused_for(turn.now),
-        "bad_settings": turn.settings.bad, "stopped_services": services,
+        "now": ctx.now, "mode": ctx.settings.mode, "paused_for": ctx.ledger.state().paused_for(ctx.now),
+        "bad_settings": ctx.settings.bad, "stopped_services": services,
         "sessions": sessions,
     }  # fmt: skip
 
 
-def board_entry(turn: Turn, actor: Actor, claims: Sequence[Claim]) -> dict[str, Any]:
-    checkout = turn.checkout(actor.checkout)
+def board_entry(ctx: Context, actor: Actor, claims: Sequence[Claim], work: Sequence[Work]) -> dict[str, Any]:
+    checkout = ctx.checkout(actor.checkout)
     home, slash, rest = with_tilde(actor.origin).partition("/")
     folder = f"~/{shell_word(rest)}" if home == "~" and slash else shell_word(actor.origin)
     command = host_row(actor.host).resume if actor.fate else ""
@@ -6815,8 +8301,9 @@ def board_entry(turn: Turn, actor: Actor, claims: Sequence[Claim]) -> dict[str, 
         "name": name_of(actor),
         "host": actor.host,
         "pid": actor.pid or None,
-        "state": actor.fate or ("working" if turn.now - actor.at < 2 * MINUTE else "idle"),
+        "state": actor.fate or ("working" if ctx.now - actor.at < 2 * MINUTE else "idle"),
         "folder": actor.checkout or actor.cwd,
+        "repository": repository_of(ctx, actor),
         "branch": (checkout.branch() if checkout else "") or None,
         "last_activity": actor.at,
         "resume": f"cd {folder} && {command} {shell_word(actor.session)}" if command else None,
@@ -6830,6 +8317,7 @@ def board_entry(turn: Turn, actor: Actor, claims: Sequence[Claim]) -> dict[str, 
             }
             for claim in claims
         ],
+        "uncommitted": [{"path": row.path, "added": row.added, "removed": row.removed} for row in work],
     }
 
 
@@ -6858,7 +8346,9 @@ def reason_lines(why: str | None, paint: Callable[[str, str], str]) -> list[str]
 
 
 def session_lines(entry: dict[str, Any], now: float, most: int, paint: Callable[[str, str], str]) -> Iterator[str]:
-    state, claims = entry["state"], entry["claims"]
+    state, counts = entry["state"], {row["path"]: f"+{row['added']} -{row['removed']}" for row in entry["uncommitted"]}
+    held_keys = {claim["key"] for claim in entry["claims"]}
+    claims = entry["claims"] + [{"key": path, "until": 0, "why": None} for path in counts if path not in held_keys]
     name = "you, at a terminal" if entry["host"] == PERSON else entry["name"]
     name = f"{name} › {entry['agent'][:8]}" if entry["agent"] else name
     host = "subagent" if entry["agent"] else host_row(entry["host"]).title
@@ -6870,8 +8360,9 @@ def session_lines(entry: dict[str, Any], now: float, most: int, paint: Callable[
         names = (fitted(with_tilde(relative(claim["key"], entry["folder"])), 28, True).rstrip() for claim in claims[:2])
         yield "      " + ", ".join(names) + paint("dim", more)
     for claim in claims[:most]:
-        left = paint("dim", f"{span(claim['until'] - now)} left") if state != "crashed" else ""
-        yield f"      {fitted(with_tilde(relative(claim['key'], entry['folder'])), 50, keep_end=True)} {left}"
+        left = paint("dim", f"{span(claim['until'] - now)} left") if state != "crashed" and claim["until"] else ""
+        shown_key = fitted(with_tilde(relative(claim["key"], entry["folder"])), 40, keep_end=True)
+        yield f"      {shown_key} {counts.get(claim['key'], ''):12} {left}"
         yield from reason_lines(claim["why"], paint)
     if len(claims) > most > 0:
         yield "      " + paint("dim", f"and {len(claims) - most} more (status --all)")
@@ -6895,10 +8386,11 @@ def board_text(board: dict[str, Any], here: str, everyone: bool, colour: bool) -
     if not sessions:
         lines += ["", "No session has been seen lately. Start one, and its writes show up here.",
                   "To check the wiring, run the selftest command."]  # fmt: skip
-    folders = sorted(
-        {entry["folder"] for entry in sessions if entry not in hidden}, key=lambda f: (not is_beneath(here, f), f)
-    )
-    for folder in folders:
+    checkout = checkout_of(here)
+    repositories = {entry["folder"]: entry["repository"] for entry in sessions if entry not in hidden}
+    for folder in sorted(
+        repositories, key=lambda f: (not is_beneath(here, f), not checkout or repositories[f] != checkout.common, f)
+    ):
         entries = [entry for entry in sessions if entry["folder"] == folder and entry not in hidden]
         branch = f"  on {fitted(entries[0]['branch'], 26)}" if entries[0]["branch"] else ""
         lines += ["", paint("bold", fitted(with_tilde(folder), 48, keep_end=True).rstrip()) + branch]
@@ -6920,486 +8412,17 @@ def board_line(board: dict[str, Any]) -> str:
     live = [entry for entry in board["sessions"] if entry["state"] in ("working", "idle")]
     sessions = sum(not entry["agent"] and entry["host"] != PERSON for entry in live)
     claims = len({claim["key"] for entry in live for claim in entry["claims"]})
-    parts = [f"{sessions} session{'s' * (sessions != 1)}", f"{claims} claim{'s' * (claims != 1)}"]
+    parts = [counted(sessions, "session"), counted(claims, "claim")]
     parts += [f"paused for {span(board['paused_for'])}"] if board["paused_for"] else []
     parts += [f"mode {board['mode']}"] if board["mode"] != "deny" else []
     return " · ".join(parts)
 
 
-# ======================================================================================================================
-# Self-test: seeded collisions, driven through the real hook command in a throwaway folder
-# ======================================================================================================================
-
-# What is shown; who calls; the command, or the file to read; and what the reply must hold, or "" for silence.
-SELFTEST = (
-    ("a first write passes", "one", "Write", "pay.py", ""),
-    ("a read of a held file passes", "two", "Read", "pay.py", ""),
-    ("a mention of a held file passes", "two", "Bash", "echo 'rm pay.py > pay.py'", ""),
-    ("a write to a free file passes", "two", "Write", "cart.py", ""),
-    ("a write to a held file is denied", "two", "Write", "pay.py", '"deny".*holds.*pay.py'),
-    ("its retry passes", "two", "Write", "pay.py", ""),
-    ("the holder is told, and offered a copy", "one", "Read", "tax.py", r"wrote over.*pay.py.* restore \w+"),
-    ("a shell write to a held file is denied", "one", "Bash", "cd . && sed -i s/a/b/ cart.py", '"deny".*cart.py'),
-    ("a git sweep over a peer's work is denied", "one", "Bash", "git clean -f", '"deny".*uncommitted.*cart.py'),
-    ("a git sweep with nothing at stake passes", "one", "Bash", "git stash", ""),
-    ("a session's end passes", "two", "", "", ""),
-    ("a stale copy is denied", "one", "Write", "pay.py", '"deny".*have not read'),
-    ("an ended session holds nothing", "three", "Write", "cart.py", ""),
-)
-
-
-def drive(folder: str, session: str, event: str, tool: str, target: str, number: int) -> str:
-    import subprocess
-
-    given = {"command": target} if tool == "Bash" else {"file_path": f"{folder}/shop/{target}"}
-    payload = {"hook_event_name": event, "session_id": session, "cwd": folder + "/shop", "tool_name": tool,
-               "tool_input": given, "tool_use_id": str(number)}  # fmt: skip
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("COLLISION_GUARD_", "CURSOR_"))
-    }
-    environment.update(COLLISION_GUARD_HOME=folder + "/state", CLAUDE_PID=str(os.getpid()))
-    handler = hook_handler("claude", copy=folder)
-    command = [handler["command"], *handler["args"]] if "args" in handler else ["/bin/sh", "-c", handler["command"]]
-    done = subprocess.run(
-        command, input=json.dumps(payload).encode(), env=environment, capture_output=True, check=False
-    )
-    return done.stdout.decode() if done.returncode == 0 else f"exit code {done.returncode}"
-
-
-def selftest_step(folder: str, number: int, session: str, tool: str, target: str) -> str:
-    """Plays the host: only a Write is really carried out."""
-    if not tool:
-        return drive(folder, session, "SessionEnd", "", "", number)
-    reply = drive(folder, session, "PreToolUse", tool, target, number)
-    if '"deny"' not in reply:
-        if tool == "Write":
-            write_private(f"{folder}/shop/{target}", f"written by {session} in step {number}\n".encode())
-        reply += drive(folder, session, "PostToolUse", tool, target, number)
-    return reply + drive(folder, session, "PostToolBatch", "", "", number)
-
-
-def selftest_results(folder: str) -> Iterator[tuple[str, str]]:
-    import shutil
-    import subprocess
-
-    shutil.copy(__file__, folder)  # so that its bytecode is not left in a plugin's folder
-    os.mkdir(folder + "/shop")
-    has_git = bool(shutil.which("git"))
-    if has_git:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-        subprocess.run(["git", "init", "-q", folder + "/shop"], env=environment, capture_output=True, check=False)
-    for number, (title, session, tool, target, expected) in enumerate(SELFTEST):
-        if target.startswith("git") and not has_git:
-            yield "skip", f"{title} (git is not installed)"
-            continue
-        reply = selftest_step(folder, number, session, tool, target)
-        holds = re.search(expected, reply) if expected else not reply
-        yield ("ok", title) if holds else ("FAIL", f"{title}: got {escaped(reply, 300) or 'no reply'}")
-    copies = [
-        read_text(f"{loss.folder}/{file['name']}") for loss in all_losses(folder + "/state") for file in loss.files
-    ]
-    yield "ok" if "written by one in step 0\n" in copies else "FAIL", "the overwritten version can be had back"
-    for line in read_text(folder + "/state/log.txt").splitlines():
-        if line.split()[2] in ("fault", "unchecked"):
-            yield "FAIL", line
-
-
-def hooks_last_run(settings: Settings) -> Iterator[str]:
-    runs: dict[str, list[str]] = {}
-    for name in sorted(names_in(settings.home + "/ran")):
-        host, _, rest = name.partition(" ")
-        door, _, event = rest.partition(" ")
-        if event:
-            moment = os.stat(f"{settings.home}/ran/{name}").st_mtime
-            title = f"{host_row(host).title or host}, {door} hooks:"
-            runs.setdefault(title, []).append(f"  {event:10} {ago(moment, time.time())}")
-    for title, lines in runs.items():
-        yield from (title, *lines)
-
-
-def selftest(settings: Settings) -> str:
-    import tempfile
-
-    with tempfile.TemporaryDirectory(prefix="collision-guard-") as folder:
-        results = list(selftest_results(real_path(folder)))
-    failed = sum(result == "FAIL" for result, _ in results)
-    wiring = list(wiring_report()) or [f"Nowhere yet. Install the plugin, or run: {guard_command()} install"]
-    runs = list(hooks_last_run(settings)) or ["None yet. Start a session, then look again."]
-    mode = [f"COLLISION_GUARD_MODE is {settings.mode}, so nothing is denied."] if settings.mode != "deny" else []
-    report = "\n".join([
-        *(f"{result:4} {title}" for result, title in results),
-        "", "Wired:", *(f"  {escaped(line, 500)}" for line in wiring),
-        "Real hooks last ran:", *(f"  {line}" for line in runs),
-        *settings.bad, *mode, "",
-        f"{failed} of {len(results)} checks FAILED." if failed else f"Self-test passed: {len(results)} checks.",
-    ])  # fmt: skip
-    if failed:
-        emit(report)
-        raise Refusal("the self-test failed")
-    return report
-
-
-# ======================================================================================================================
-# Requests: a command's arguments, and who gave it
-# ======================================================================================================================
-
-MAX_TEXT = 2000  # of a message or a reason
-
-
-class Request:
-    """A command's arguments, and where it came from."""
-
-    def __init__(self, given: dict[str, Any], cwd: str, settings: Settings) -> None:
-        self.given, self.cwd, self.settings = given, cwd, settings
-        self.asks = ""  # the checksum of a command line, or the call id of a tool
-        self.pid = 0  # of the host, when its server is asked
-        self.colour = False
-
-    def text(self, name: str) -> str:
-        text = text_in(self.given, name)
-        if len(text) > MAX_TEXT:
-            raise Refusal(f"{name} is longer than {MAX_TEXT} characters")
-        return text
-
-    def flag(self, name: str) -> bool:
-        return self.given.get(name) is True
-
-    def seconds(self, default: float) -> float:
-        text = self.text("for").replace(" ", "").lower()
-        units = {"s": 1, "m": MINUTE, "min": MINUTE, "h": HOUR, "d": DAY}
-        parts = re.findall(r"(\d{1,6}(?:\.\d+)?)(min|[smhd])", text)
-        seconds = sum(float(number) * units[unit] for number, unit in parts)
-        if text and ("".join(map("".join, parts)) != text or not 0 < seconds <= KEEP):
-            raise Refusal(f"--for takes a time of up to 7 days, such as 30m, 2h or 1h30m, not {quoted(text)}")
-        return seconds or default
-
-    def resource(self, text: str) -> tuple[str, str]:
-        """Its key and the name that is shown."""
-        if re.match(r"[A-Za-z][\w-]+:.", text) and not os.path.lexists(absolute(text, self.cwd)):
-            key = checked_id(text).removesuffix(".service") if text.startswith("service:") else checked_id(text)
-            return key, key
-        path = absolute(from_home(text), self.cwd)
-        if not text.strip() or not path or not is_guarded(real_path(path), self.settings):
-            raise Refusal(f"{quoted(text)} is neither a guarded file or folder nor a KIND:NAME key")
-        return key_of(real_path(path)), real_path(path)
-
-    def resources(self) -> dict[str, str]:
-        keys = self.given.get("keys")
-        keys = keys if isinstance(keys, list) else [] if keys is None else [keys]
-        if len(keys) > MAX_FILES or not all(isinstance(key, str) for key in keys):
-            raise Refusal(f"keys must be a list of up to {MAX_FILES} texts")
-        return dict(map(self.resource, keys))
-
-
-def named_session(turn: Turn, name: str, agent: str = "") -> Actor | None:
-    actors = turn.ledger.find(Actor, "agent = ? ORDER BY fate != '', at DESC", agent)
-    for actor in actors:
-        actor.name = card_name(actor) or actor.name
-    return next((actor for actor in actors if name in (actor.session, actor.alias, name_of(actor))), None)
-
-
-def call_as(request: Request, host: str, session: str, pid: int = 0) -> Call:
-    call = Call(host, PROMPT, session, request.cwd)
-    call.pid, call.agent = pid, "" if request.given.get("agent") is None else checked_id(request.given["agent"])
-    return call
-
-
-def session_in(turn: Turn, pids: Iterable[int]) -> Actor | None:
-    """The running session of the first of these processes that has one."""
-    for pid in pids:
-        actors = turn.ledger.find(Actor, "fate = '' AND pid = ? AND agent = '' ORDER BY at DESC", pid)
-        if actors and is_running(turn, actors[0]) is not False:
-            return actors[0]
-    return None
-
-
-def identify(turn: Turn, request: Request) -> tuple[Call, str]:
-    """The caller, as a call that could have come from it, and how that was found out."""
-    if request.pid:
-        actor = session_in(turn, [request.pid])
-        if not actor:
-            raise Refusal("this session is not known to the guard yet: are its hooks turned off?")
-        return call_as(request, actor.host, actor.session, actor.pid), "process tree"
-    named = request.given.get("session"), os.environ.get("COLLISION_GUARD_SESSION") or None
-    for name, source in zip(named, ("--session", "COLLISION_GUARD_SESSION")):
-        if name is not None:
-            actor = named_session(turn, checked_id(name)) or Actor(host="other", session=name)
-            return call_as(request, actor.host, actor.session, actor.pid), source
-    hosts = [name for name, host in HOSTS.items() if os.environ.get(host.session)]
-    if len(hosts) != 1 or os.environ.get("GEMINI_CLI"):  # with one host inside another, the nearer process decides
-        actor = session_in(turn, (process.pid for process in ancestors()))
-        if actor:
-            return call_as(request, actor.host, actor.session, actor.pid), "process tree"
-    if not hosts:
-        return call_as(request, PERSON, PERSON), PERSON
-    variable, pid = HOSTS[hosts[0]].session, claude_pid() if hosts[0] == "claude" else 0
-    return call_as(request, hosts[0], checked_id(os.environ[variable]), pid), variable
-
-
-def asker(turn: Turn, request: Request, call: Call) -> Actor | None:
-    """The session's actor whose running call is this very command."""
-    asking = turn.ledger.find(Flight, "due > 0 AND asks != '' AND ? IN (asks, +id)", request.asks)
-    actors = [actor for actor in map(turn.actor, {flight.actor for flight in asking}) if actor.session == call.session]
-    return actors[0] if len(actors) == 1 and not call.agent else None
-
-
-def caller(turn: Turn, request: Request) -> Actor:
-    call = identify(turn, request)[0]
-    turn.me = asker(turn, request, call) or arrive(turn, call, call.agent)
-    turn.actors[turn.me.id] = turn.me
-    call.cwd = turn.me.cwd if turn.me.cwd and host_row(call.host).title else request.cwd
-    follow(turn, call)
-    request.cwd = turn.me.cwd if request.pid else request.cwd
-    return turn.me
-
-
-def on_ledger(command: Callable[[Turn, Request], T]) -> Callable[[Request], T]:
-    def run(request: Request) -> T:
-        ledger = Ledger(request.settings.home)
-
-        def work(turn: Turn) -> T:
-            turn.disk_time = touch(turn.home + "/ran/command")
-            return command(turn, request)
-
-        try:
-            return with_ledger(request.settings, ledger, Budget(10), work)
-        except (OSError, sqlite3.Error, Unchecked) as error:
-            raise Refusal(
-                f"cannot reach the ledger in {request.settings.home} ({error}). In a sandbox, use the guard's status, "
-                "claim, release and message tools, or allow writes to that folder; COLLISION_GUARD_HOME moves it."
-            ) from error
-        finally:
-            ledger.close()
-
-    return run
-
-
-# ======================================================================================================================
-# Sharing: the commands that claim, release and message
-# ======================================================================================================================
-
-
-def overlapping(turn: Turn, key: str) -> list[Claim]:
-    """The unexpired claims on this key, above it and beneath it."""
-    around = turn.ledger.by_key(Claim, keys_around(key), "until > ?", turn.now)
-    beneath = turn.ledger.beneath(Claim, key, "until > ?", turn.now) if has_parts(key) else []
-    return [*(claim for claims in around.values() for claim in claims), *beneath]
-
-
-def others_on(turn: Turn, key: str) -> list[Claim]:
-    claims = (claim for claim in overlapping(turn, key) if claim.actor not in (turn.me.id, turn.me.parent))
-    return [claim for claim in claims if not turn.actor(claim.actor).fate]
-
-
-def holders_text(turn: Turn, claims: Sequence[Claim], cwd: str) -> str:
-    lines = []
-    for claim in claims[:5]:
-        files, since = listed([claim.path], cwd), ago(claim.since, turn.now)
-        lines.append(sentence(DENIALS[HELD][0], turn.actor(claim.actor), claim.why, files=files, ago=since))
-    return " ".join(lines)
-
-
-def claim_command(turn: Turn, request: Request) -> str:
-    me = caller(turn, request)
-    wanted, seconds, why = request.resources(), request.seconds(turn.settings.ttl), request.text("why")
-    if me.fate:
-        raise Refusal(f"{who(me)} can hold nothing")
-    if not wanted:
-        raise Refusal("name a file, a folder or a KIND:NAME key to claim")
-    settle_overdue(turn)
-    for claim in (claim for key in wanted for claim in overlapping(turn, key)):
-        is_live(turn, turn.actor(claim.actor))
-    with turn.ledger:
-        blockers = [claim for key in wanted for claim in others_on(turn, key)]
-        if request.flag("any"):
-            free = [key for key in wanted if all(turn.actor(claim.actor).fate for claim in overlapping(turn, key))]
-            if not free:
-                raise Refusal(f"none of these is free. {holders_text(turn, blockers, request.cwd) or 'You hold them.'}")
-            wanted = {free[0]: wanted[free[0]]}
-        elif blockers and not request.flag("force"):
-            raise Refusal(f"nothing was claimed. {holders_text(turn, blockers, request.cwd)} --force takes it anyway.")
-        for key, path in wanted.items():
-            take_claim(turn, key, path, seconds, why)
-    turn.log("claim", me, listed(wanted.values(), "", 3))
-    return "\n".join(
-        f"{escaped(relative(path, request.cwd))} is yours for {span(seconds)}." for path in wanted.values()
-    )
-
-
-def take_claim(turn: Turn, key: str, path: str, seconds: float, why: str) -> None:
-    ledger, me = turn.ledger, turn.me
-    for theirs in others_on(turn, key):
-        holder = turn.actor(theirs.actor)
-        queue_note(turn, holder, worded("forced", holder, [max(path, theirs.path, key=len)], me, why=why))
-        if is_beneath(theirs.key, key):  # the rest of a folder above stays theirs
-            ledger.remove(theirs)
-    take_over(turn, me, overlapping(turn, key))
-    claim = ledger.one(Claim, key, me.id)
-    if not claim or claim.until <= turn.now:
-        claim = Claim(key=key, actor=me.id, path=path, mark=ledger.tick(), since=turn.now)
-    vars(claim).update(at=turn.now, until=turn.now + seconds, why=why or claim.why, manual=1, firm=1)
-    ledger.put(claim)
-
-
-def release_command(turn: Turn, request: Request) -> str:
-    me, ledger = caller(turn, request), turn.ledger
-    keys = request.resources()
-    claims = [claim for key in keys for claim in overlapping(turn, key) if is_beneath(claim.key, key)]
-    theirs = [claim for claim in claims if claim.actor != me.id and is_live(turn, turn.actor(claim.actor))]
-    mine = [claim for claim in claims if claim not in theirs] if keys else ledger.find(Claim, "actor = ?", me.id)
-    if theirs and not mine and not request.flag("force"):
-        raise Refusal(f"that is not yours. {holders_text(turn, theirs, request.cwd)} --force releases it anyway.")
-    released = mine + (theirs if request.flag("force") else [])
-    if keys and not released:
-        raise Refusal(f"there is no claim on {listed(keys.values(), request.cwd)}")
-    with ledger:
-        for claim in released:
-            ledger.remove(claim)
-        for holder in map(turn.actor, {claim.actor for claim in released if claim in theirs}):
-            queue_note(turn, holder, worded("released", holder, [c.path for c in theirs if c.actor == holder.id], me))
-    turn.log("release", me, listed((claim.path for claim in released), "", 3))
-    return f"Released {listed((claim.path for claim in released), request.cwd)}." if released else "You hold nothing."
-
-
-def message_command(turn: Turn, request: Request) -> str:
-    me, target, text = caller(turn, request), request.text("to"), request.text("text")
-    if not text.strip():
-        raise Refusal("the message is empty")
-    session, path = named_session(turn, target), ""
-    readers = [session] if session else []
-    if not session:
-        key, path = request.resource(target)
-        readers = [turn.actor(number) for number in {claim.actor for claim in overlapping(turn, key)} - {me.id}]
-    readers = [reader for reader in readers if reader.host != PERSON]  # who has no hook to hear it through
-    if not readers:
-        raise Refusal(f"no other session is named {quoted(target)} or holds it; status shows who is there")
-    waiting = {reader.id for reader in readers if not is_live(turn, reader)}
-    with turn.ledger:
-        for reader in readers:
-            if len(turn.ledger.find(Note, "actor = ? AND message", reader.id)) >= 100:
-                raise Refusal(f"{who(reader)} has 100 unread messages already")
-            about = f" about {listed([path], reader.cwd)}" if path else ""
-            note = worded("message", reader, (), me, about=about, text=quoted(text, MAX_TEXT))
-            queue_note(turn, reader, note, message=True)
-    later = "It has stopped; it will hear when it is resumed, or its successor will."
-    return "\n".join(
-        f"Left for {who(r)}. {later if r.id in waiting else 'It will hear at its next call.'}" for r in readers
-    )
-
-
-# ======================================================================================================================
-# Restoring: the command that lists saved versions and puts them back
-# ======================================================================================================================
-
-
-def losses_text(request: Request) -> str:
-    """It looks for losses first: a session that has ended or is idle makes no call at which its own would be found."""
-    if_reachable(request, lambda turn: review(turn, changed_keys(turn.ledger.stamps("1"))))
-    lines = [
-        f"{loss.id}  {ago(loss.at, time.time())}, {escaped(loss.cause)}\n    {listed(loss.paths(), request.cwd, 5)}"
-        for loss in all_losses(request.settings.home)
-    ]
-    return (
-        "\n".join([*lines, f"\nTo have one back: {guard_command()} restore ID"]) if lines else "Nothing has been saved."
-    )
-
-
-def restore_targets(loss: Loss, target: str) -> dict[str, dict[str, Any]]:
-    """With a target, one file goes there, and several go beneath it as they lay beneath their common folder."""
-    if not target:
-        return {file["path"]: file for file in loss.files}
-    if len(loss.files) == 1 and not os.path.isdir(target) and not target.endswith("/"):
-        return {target: loss.files[0]}
-    base = os.path.commonpath([os.path.dirname(path) for path in loss.paths()])
-    return {os.path.join(target, os.path.relpath(file["path"], base)): file for file in loss.files}
-
-
-def written_since(turn: Turn, loss: Loss) -> set[str]:
-    """The loss's files that hold a version which a session wrote afterwards."""
-    files = {key_of(file["path"]): file for file in loss.files}
-    review(turn, list(files))
-    newer = set()
-    for key, views in turn.ledger.by_key(View, files, "wrote AND at > ?", loss.at).items():
-        file = files[key]
-        now, saved = Version(file["path"]).digest, Version(f"{loss.folder}/{file['name']}").digest
-        if now not in (saved, file["left"], ABSENT) and any(view.digest == now for view in views):
-            newer.add(file["path"])
-    return newer
-
-
-def if_reachable(request: Request, command: Callable[[Turn], T]) -> T | None:
-    """The copies need no ledger, so restoring goes on without it."""
-    try:
-        return on_ledger(lambda turn, _: command(turn))(request)
-    except Refusal:
-        return None
-
-
-def put_back(request: Request, loss: Loss, files: dict[str, dict[str, Any]]) -> Loss:
-    """Returns what it replaced."""
-    for path, file in files.items():
-        if Version(f"{loss.folder}/{file['name']}", 0).size != file["size"] or os.path.isdir(path):
-            problem = "a folder is in its place; use --to" if os.path.isdir(path) else "its copy is damaged"
-            raise Refusal(f"cannot restore {quoted(path)}: {problem}. Nothing was changed.")
-    present = [path for path in files if os.path.lexists(path)]
-    undo = Loss(request.settings.home)
-    undo.announced = True
-    undo.save(f"replaced by restore {loss.id}", ((v.path, v.mode, v.data) for v in map(Version, present)), Budget(HOUR))
-    unsaved = listed(set(present) - undo.paths(), request.cwd)
-    if unsaved:
-        raise Refusal(f"{unsaved} is too large to save first; use --to. Nothing was changed.")
-    for path, file in files.items():
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        replace_file(path, read_bytes(f"{loss.folder}/{file['name']}") or b"", file["mode"])
-    return undo
-
-
-def restore_command(request: Request) -> str:
-    """Of a loss of several files, those that hold newer work are left alone, unless all of them do."""
-    name = request.text("id")
-    if not name:
-        return losses_text(request)
-    loss = Loss(request.settings.home, name)
-    if not name.isalnum() or not loss.load():
-        raise Refusal(f"nothing is saved as {quoted(name)}; `restore` with no ID lists what is")
-    files = restore_targets(loss, request.text("to") and absolute(from_home(request.text("to")), request.cwd))
-    newer = if_reachable(request, lambda turn: written_since(turn, loss)) or set()
-    chosen = {path: file for path, file in files.items() if path not in newer} or files
-    undo = put_back(request, loss, chosen)
-    if_reachable(request, lambda turn: record_restore(turn, request, chosen, undo))
-    lines = [f"Restored {listed(chosen, request.cwd)}."]
-    if chosen != files:
-        left = listed(files.keys() - chosen.keys(), request.cwd)
-        lines.append(f"Left alone, as written again since: {left}. With --to FOLDER you get every saved file there.")
-    if undo.files:
-        lines.append(f"What it replaced is saved: {guard_command()} restore {undo.id}")
-    return "\n".join(lines)
-
-
-def record_restore(turn: Turn, request: Request, paths: Iterable[str], undo: Loss) -> None:
-    """It is a write like any other: the version is its writer's work again, and whoever loses one is told."""
-    me = caller(turn, request)
-    pending = [Pending(how=REPLACE, key=key_of(real_path(path, False)), path=real_path(path, False)) for path in paths]
-    changes = [Change(turn, me, item, now) for item, now in versions_changed(turn, pending)]
-    notes: dict[tuple[int, str, int], set[str]] = {}
-    with turn.ledger:
-        for change in changes:
-            record_change(turn, me, change)
-            for work in set(change.owners).intersection(change.destroyed):
-                notes.setdefault((work.actor, "overwritten", me.id), set()).add(work.path)
-        tell_of_loss(turn, notes, undo.id, {real_path(path, False) for path in undo.paths()})
-    turn.log("restore", me, listed(paths, "", 3))
-
-
-# ======================================================================================================================
-# Commands: the smaller ones, and one table of all for the command line and for the server's tools
-# ======================================================================================================================
-
-
-def status_command(turn: Turn, request: Request) -> str:
-    call, source = identify(turn, request)
-    call.agent = (asker(turn, request, call) or call).agent
-    board = board_of(turn, request.flag("all"))
+def status_command(ctx: Context, request: Request) -> str:
+    call, source = identify(ctx, request)
+    asking = asking_call(ctx, request, call)
+    call.agent = ctx.actor(asking.actor).agent if asking else call.agent
+    board = board_of(ctx, request.flag("all"))
     if request.flag("json"):
         return json.dumps(
             {"caller": {"id": call.session, "agent": call.agent or None, "source": source}, **board}, indent=2
@@ -7409,18 +8432,787 @@ def status_command(turn: Turn, request: Request) -> str:
     return board_text(board, real_path(request.cwd), request.flag("all"), request.colour)
 
 
-def pause_command(turn: Turn, request: Request) -> str:
+# ======================================================================================================================
+# Claiming: the commands that claim, release, message and wait
+# ======================================================================================================================
+
+
+def others_on(ctx: Context, key: str) -> list[Claim]:
+    claims = (claim for claim in overlapping(ctx, key) if claim.actor not in (ctx.me.id, ctx.me.parent))
+    return [claim for claim in claims if not ctx.actor(claim.actor).fate]
+
+
+def holders_text(ctx: Context, claims: Sequence[Claim], cwd: str) -> str:
+    lines = []
+    for claim in claims[:5]:
+        files, since = listed([claim.path], cwd), ago(claim.since, ctx.now)
+        lines.append(sentence(OBJECTIONS[HELD], ctx.actor(claim.actor), claim.why, files=files, ago=since))
+    return " ".join(lines)
+
+
+def claim_command(ctx: Context, request: Request) -> str:
+    me = caller(ctx, request)
+    wanted, seconds, why = request.resources(), request.seconds(ctx.settings.ttl), request.text("why")
+    if me.fate:
+        raise Refusal(f"{who(me)} can hold nothing")
+    if not wanted:
+        raise Refusal("name a file, a folder or a KIND:NAME key to claim")
+    tend_calls(ctx)
+    blockers(ctx, wanted)
+    with ctx.ledger:
+        in_the_way = [claim for key in wanted for claim in others_on(ctx, key)]
+        if request.flag("any"):
+            free = [key for key in wanted if all(ctx.actor(claim.actor).fate for claim in overlapping(ctx, key))]
+            if not free:
+                raise Refusal(
+                    f"none of these is free. {holders_text(ctx, in_the_way, request.cwd) or 'You hold them.'}"
+                )
+            wanted = {free[0]: wanted[free[0]]}
+        elif in_the_way and not request.flag("force"):
+            raise Refusal(f"nothing was claimed. {holders_text(ctx, in_the_way, request.cwd)} --force takes it anyway.")
+        for key, path in wanted.items():
+            take_claim(ctx, key, path, seconds, why)
+    ctx.log("claim", me, listed(wanted.values(), "", 3))
+    return "\n".join(
+        f"{escaped(relative(path, request.cwd))} is yours for {span(seconds)}." for path in wanted.values()
+    )
+
+
+def take_claim(ctx: Context, key: str, path: str, seconds: float, why: str) -> None:
+    ledger, me = ctx.ledger, ctx.me
+    for theirs in others_on(ctx, key):
+        holder = ctx.actor(theirs.actor)
+        ctx.tell(holder, "forced", [max(path, theirs.path, key=len)], me, why=why)
+        if is_beneath(theirs.key, key):  # the rest of a folder above stays theirs
+            ledger.remove(theirs)
+    take_over(ctx, overlapping(ctx, key))
+    claim = ledger.one(Claim, key=key, actor=me.id)
+    if not claim or claim.until <= ctx.now:
+        claim = Claim(key=key, actor=me.id, path=path, mark=ledger.tick(), since=ctx.now)
+    vars(claim).update(at=ctx.now, until=ctx.now + seconds, why=why or claim.why, manual=1, confirmed=1)
+    ledger.put(claim)
+
+
+def release_command(ctx: Context, request: Request) -> str:
+    me, ledger = caller(ctx, request), ctx.ledger
+    keys = request.resources()
+    claims = [claim for key in keys for claim in overlapping(ctx, key) if is_beneath(claim.key, key)]
+    theirs = [claim for claim in claims if claim.actor != me.id and is_live(ctx, claim.actor)]
+    mine = [claim for claim in claims if claim not in theirs] if keys else ledger.find(Claim, actor=me.id)
+    if theirs and not mine and not request.flag("force"):
+        raise Refusal(f"that is not yours. {holders_text(ctx, theirs, request.cwd)} --force releases it anyway.")
+    released = mine + (theirs if request.flag("force") else [])
+    if keys and not released:
+        raise Refusal(f"there is no claim on {listed(keys.values(), request.cwd)}")
+    with ledger:
+        ledger.remove(*released)
+        for holder in map(ctx.actor, {claim.actor for claim in released if claim in theirs}):
+            ctx.tell(holder, "released", [claim.path for claim in theirs if claim.actor == holder.id], me)
+    ctx.log("release", me, listed((claim.path for claim in released), "", 3))
+    return f"Released {listed((claim.path for claim in released), request.cwd)}." if released else "You hold nothing."
+
+
+def message_command(ctx: Context, request: Request) -> str:
+    me, target, text = caller(ctx, request), request.text("to"), request.text("text")
+    if not text.strip():
+        raise Refusal("the message is empty")
+    session, path = named_actor(ctx, target, subagents_too=True), ""
+    readers = [session] if session else []
+    if not session:
+        key, path = request.resource(target)
+        readers = [ctx.actor(number) for number in {claim.actor for claim in overlapping(ctx, key)} - {me.id}]
+    readers = [reader for reader in readers if reader.host != PERSON]  # who has no hook to hear it through
+    if not readers:
+        raise Refusal(f"no other session is named {quoted(target)} or holds it; status shows who is there")
+    waiting = {reader.id for reader in readers if not is_live(ctx, reader.id)}
+    with ctx.ledger:
+        for reader in readers:
+            if len(ctx.ledger.find(Note, actor=reader.id, kind="message")) >= 100:
+                raise Refusal(f"{who(reader)} has 100 unread messages already")
+            about = f" about {listed([path], reader.cwd)}" if path else ""
+            ctx.tell(reader, "message", (), me, about=about, text=quoted(text, MAX_MESSAGE))
+    later = "It has stopped; it will hear when it is resumed, or its successor will."
+    return "\n".join(
+        f"Left for {who(r)}. {later if r.id in waiting else 'It will hear at its next call.'}" for r in readers
+    )
+
+
+def wait_command(request: Request) -> str:
+    """Each look is a command of its own, so that one in a sandbox gets a fresh copy of the ledger."""
+
+    def holders(ctx: Context, _request: Request) -> str:
+        caller(ctx, request)
+        ctx.is_command = False  # which would ask git anew at every look
+        tend_calls(ctx)
+        tell_holders(ctx, keys)
+        return holders_text(ctx, blockers(ctx, keys), request.cwd)
+
+    keys, deadline = request.resources(), time.monotonic() + request.seconds(10 * MINUTE)
+    if not keys:
+        raise Refusal("name a file, a folder or a KIND:NAME key to wait for")
+    while text := on_ledger(holders, reads_only=True)(request):
+        if time.monotonic() > deadline:
+            raise Refusal(f"the time is up. {text}")
+        time.sleep(0.25)
+    return f"{listed(keys.values(), request.cwd)} is free. Read it again before you change it."
+
+
+# ======================================================================================================================
+# Taking back: the commands that show a session's own lines, undo them, and restore lost ones
+# ======================================================================================================================
+
+
+def weaves_of(ctx: Context, paths: dict[str, str]) -> dict[str, Weave]:
+    """By path, and up to date with the files and with HEAD."""
+    ctx.positions.clear()
+    if not observe(ctx, paths, verify=paths):
+        raise Refusal(f"could not record what these files hold; is the disk of {ctx.home} full? Nothing was changed.")
+    for git in (git for git in ctx.gits.values() if git.problem):
+        raise Refusal(f"{git.problem}. Nothing was changed.")
+    weaves = {file.path: load_weave(ctx, file) for file in ctx.ledger.files(paths).values()}
+    if not all(weaves.values()):
+        raise Outdated
+    return {path: weave for path, weave in weaves.items() if weave}
+
+
+def patch_of(changes: dict[str, tuple[Content, Content]], is_for_terminal: bool) -> bytes:
+    """Git writes it, from two scratch folders, so that modes, odd names and binary files come out as `git apply` wants."""
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="collision-guard-") as folder:
+        for at, side in enumerate("ab"):
+            os.mkdir(f"{folder}/{side}")
+            for name, contents in changes.items():
+                put_content(f"{folder}/{side}/{name}", contents[at], durable=False)
+        git = Git(Checkout(folder, folder), Budget(HOUR))
+        git.overrides += ["core.autocrlf=false", "core.quotePath=false"]
+        patch_text = git.output(
+            "diff",
+            "--no-index",
+            "--no-prefix",
+            "--no-renames",
+            "--no-color",
+            "--no-ext-diff",
+            "--no-textconv",
+            "--binary",
+            "a",
+            "b",
+        )
+    if git.problem:
+        raise Refusal(git.problem)
+    patch_text = re.sub(rb'(?m)^(diff --git "?)[ab](/.* "?)[ab]/', rb"\1a\2b/", patch_text)
+    return re.sub(rb"[\0-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]", b"?", patch_text) if is_for_terminal else patch_text
+
+
+def rewrite_files(
+    ctx: Context,
+    request: Request,
+    how: str,
+    changes: dict[str, tuple[Content, Content]],
+    permissions: dict[str, int] | None = None,
+) -> tuple[list[str], str, str]:
+    """Replaces files as a call like any other, so that observing it saves what they held, even if this process is
+    killed. Returns the paths that it changed, why it stopped if it did, and the ID that takes it back."""
+    ledger, paths = ctx.ledger, {key_of(path): path for path in changes}
+    call = request.call or OpenCall(session=ctx.me.session, actor=ctx.me.id, at=ctx.now, unreported=1)
+    if too_large := [path for path, (old, _) in changes.items() if old[1].startswith(TOO_LARGE)]:
+        raise Refusal(f"{listed(too_large, request.cwd)} is too large to save first. Nothing was changed.")
+    is_saved = not ledger.read_only or len(ledger.by_key(Intent, paths, call=call.number)) == len(paths)
+    if not is_saved and (
+        how == UNDO or request.flag("force") or (request.text("to") and any(old[0] for old, _ in changes.values()))
+    ):
+        raise Refusal(
+            f"what it would replace cannot be saved first, since {ctx.home} is read-only. Name the files in the command itself, or run it outside the sandbox. Nothing was changed."
+        )
+    if not observe(ctx, paths, verify=paths if how != RESTORE else ()):
+        raise Refusal(
+            f"what it would replace cannot be saved first; is the disk of {ctx.home} full? Nothing was changed."
+        )
+    with ledger:
+        call.number = call.number or ledger.tick()
+        ledger.put(
+            *[call] * (not request.call),
+            *(Intent(call=call.number, key=k, actor=ctx.me.id, path=p, how=how) for k, p in paths.items()),
+        )
+    done: list[str] = []
+    problem = ""
+    try:
+        for path, (old, new) in changes.items():
+            if content_of(path) != old or (os.path.isdir(path) and not os.path.islink(path)):
+                raise Refusal("it has changed meanwhile, or a folder is in its place")
+            put_content(path, new, (permissions or {}).get(path, 0o644), durable=len(done) < MAX_SYNCED)
+            done.append(path)
+    except (Refusal, OSError, KeyboardInterrupt) as error:
+        cause = error.strerror if isinstance(error, OSError) else str(error) or "interrupted"
+        problem = f"stopped at {listed(first((path for path in changes if path not in done), 1), request.cwd)}: {cause}"
+    ctx.finishing = call.number
+    if observe(ctx, paths) and not request.call:
+        finish_call(ctx, call)
+    return done, problem, loss_id(ctx, call) * bool(done and is_saved)
+
+
+def report(lines: Iterable[str], problem: str) -> str:
+    """A command that did only a part says what it did, and then fails."""
+    text = "\n".join(filter(None, lines))
+    if problem:
+        emit(text)
+        raise Refusal(problem)
+    return text
+
+
+def undo_command(ctx: Context, request: Request) -> str:
+    me, named = caller(ctx, request), request.paths()
+    if not named:
+        raise Refusal("name the files or folders in which to undo your changes")
+    weaves = weaves_of(ctx, own_files(ctx, named))
+    for path in (path for path in named if not os.path.lexists(path) and not any(is_beneath(p, path) for p in weaves)):
+        raise Refusal(f"{listed([path], request.cwd)} is not there. Nothing was changed.")
+    changes, built_on = {}, []
+    for path, weave in weaves.items():
+        wanted = weave.spelled(lambda pieces: without_work(pieces, is_undoable(pieces, me.id)))
+        is_under = any(piece.born.actor == me.id and piece.added_by() and not piece.here for piece in weave.pieces())
+        built_on += [path] * is_under
+        if wanted[1].startswith(TOO_LARGE):
+            raise Refusal(f"{listed([path], request.cwd)} was too large to copy. Nothing was changed.")
+        if wanted != weave.content():
+            changes[path] = weave.content(), wanted
+    done, problem, name = rewrite_files(ctx, request, UNDO, changes) if changes else ([], "", "")
+    ctx.log("undo", me, listed(done, "", 3))
+    if built_on and not problem:
+        problem = f"in {listed(built_on, request.cwd)} a peer has built on lines of yours, and those were left alone"
+    summary = (
+        f"Undid your changes to {listed(done, request.cwd)}."
+        if done
+        else "You have no uncommitted changes there." * (not problem)
+    )
+    return report([summary, name and f"To have them back: {guard_command()} restore {name}"], problem)
+
+
+def losses_text(ctx: Context, request: Request) -> str:
+    lines = [
+        f"{loss.id}  {ago(loss.at, ctx.now)}, {escaped(loss.cause)}\n    {listed(loss.paths(), request.cwd, 5)}"
+        for loss in all_losses(ctx.home)
+    ]
+    return (
+        "\n".join([*lines, f"\nTo have one back: {guard_command()} restore ID"]) if lines else "Nothing has been saved."
+    )
+
+
+def elsewhere(paths: Collection[str], target: str) -> dict[str, str]:
+    """One file goes to the target, and several go beneath it as they lay beneath their common folder."""
+    if len(paths) == 1 and not os.path.isdir(target) and not target.endswith("/"):
+        return dict.fromkeys(paths, real_path(target, follow=False))
+    base = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return {path: real_path(os.path.join(target, os.path.relpath(path, base)), follow=False) for path in paths}
+
+
+def restore_loss(ctx: Context, request: Request) -> str | bytes:
+    name, target = request.text("id"), request.text("to") and absolute(from_home(request.text("to")), request.cwd)
+    caller(ctx, request)
+    catch_up(ctx)
+    if not name:
+        return losses_text(ctx, request)
+    loss = Loss(ctx.home, name if name.isalnum() else "none")
+    if not loss.files:
+        raise Refusal(f"nothing is saved as {quoted(name)}; `restore` with no ID lists what is")
+    results, permissions = (
+        restored(loss, request.flag("force") or bool(target)),
+        {e["path"]: e["permissions"] for e in loss.files},
+    )
+    if target:
+        places = elsewhere(results, target)
+        results = {places[p]: (content_of(places[p]), saved) for p, (_, saved) in results.items() if saved and saved[0]}
+        permissions = {places[path]: bits for path, bits in permissions.items()}
+    changes = {path: (old, new) for path, (old, new) in sorted(results.items()) if new and new != old}
+    clashes = [path for path, (_, new) in results.items() if not new]
+    problem = (
+        f"left {listed(clashes, request.cwd)} alone, since a later change hit the same lines. --force puts the saved version back whole, and --to PATH writes it elsewhere."
+        * bool(clashes)
+    )
+    if request.flag("diff"):
+        names = {
+            path: relative(path, real_path(request.cwd)).replace("../", "").replace(":", "").lstrip("/")
+            for path in changes
+        }
+        emit(patch_of({names[path]: change for path, change in changes.items()}, os.isatty(1)))
+        return report([], problem)
+    done, stop, undo = rewrite_files(ctx, request, RESTORE, changes, permissions) if changes else ([], "", "")
+    if not (stop or clashes or target):
+        with ctx.ledger:
+            ctx.ledger.drop(Note, loss=name)
+    ctx.log("restore", ctx.me, listed(done, "", 3))
+    summary = (
+        f"Restored {listed(done, request.cwd)}." if done else "It is all there already." * (not stop and not clashes)
+    )
+    return report([summary, undo and f"What it replaced is saved: {guard_command()} restore {undo}"], stop or problem)
+
+
+def restore_command(request: Request) -> str | bytes:
+    """The copies need no ledger, so where none can be opened it goes on with an empty one."""
+    ledger = Ledger(request.settings.home, read_only=not is_writable(request.settings.home))
+    try:
+        with_ledger(request.settings, ledger, Budget(MAX_PATIENCE), lambda ctx: None)
+    except (OSError, sqlite3.Error, Unchecked):
+        ledger = Ledger(request.settings.home, read_only=True)
+        ledger.path = ""
+        return with_ledger(request.settings, ledger, Budget(HOUR), lambda ctx: restore_loss(ctx, request))
+    finally:
+        ledger.close()
+    return on_ledger(restore_loss, reads_only=True)(request)
+
+
+def forget_command(ctx: Context, request: Request) -> str:
+    paths = request.paths()
+    if bool(paths) == request.flag("all"):
+        raise Refusal("name the files or folders to forget, or give --all")
+    count = forget(ctx, set(map(key_of, paths)) or None)
+    for folder in () if paths else ("versions", "rescue"):
+        remove_folder(f"{ctx.home}/{folder}")
+    return f"Deleted the stored copies of {counted(count, 'file')}."
+
+
+# ======================================================================================================================
+# Committing: an ordinary git commit of the caller's lines alone
+#
+# The caller's versions of its files are written to a scratch folder and staged from there, into an index of its own.
+# `git commit` then does the rest, so the user's identity, signing, filters and hooks all apply. Hooks such as
+# pre-commit and lint-staged take unstaged changes off the disk, so they run in the scratch folder, filled from HEAD.
+# ======================================================================================================================
+
+COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit")
+UNDER_WAY = {
+    "MERGE_HEAD": "merge", "rebase-merge": "rebase", "rebase-apply": "rebase", "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+}  # fmt: skip
+
+
+class Share:
+    """The caller's part of the uncommitted changes in one checkout."""
+
+    def __init__(self, ctx: Context, request: Request, checkout: Checkout) -> None:
+        self.ctx, self.checkout, self.named = ctx, checkout, request.paths()
+        self.status = ctx.git(checkout).status("-uall")
+        self.changes: dict[str, tuple[Content, Content]] = {}  # by name: as in HEAD, and with the caller's lines
+        self.choices: dict[str, tuple[Weave, Callable[[Change], bool]]] = {}
+        self.left_out: dict[str, list[str]] = {}  # paths by reason
+        self.scripted: list[str] = []
+        self.built_on: dict[int, list[str]] = {}  # paths by the live peer whose lines the caller changed there
+        changed = [f"{checkout.root}/{name}" for name in self.status if not name.endswith("/")]
+        for path in self.named:
+            if not is_beneath(path, checkout.root) or not (
+                os.path.lexists(path) or any(is_beneath(p, path) for p in changed)
+            ):
+                raise Refusal(f"{listed([path], request.cwd)} is no file or folder of this checkout")
+        own = {work.path for work in ctx.ledger.find(Work, actor=[ctx.me.id], checkout=checkout.root)}
+        own |= {intent.path for intent in ctx.ledger.find(Intent, actor=ctx.me.id)}
+        if self.named:
+            paths = [path for path in changed if any(is_beneath(path, folder) for folder in self.named)]
+        else:
+            paths = [path for path in changed if path in own or probable_writer(ctx, path, checkout.root) == ctx.me.id]
+        for path, weave in weaves_of(ctx, {key_of(path): path for path in paths}).items():
+            self.add(path, weave)
+
+    def add(self, path: str, weave: Weave) -> None:
+        ctx, me = self.ctx, self.ctx.me
+        pieces = [piece for piece in weave.pieces() if not (piece.here and piece.head)]
+        changes = {change for piece in pieces for change in (piece.added_by(), piece.removed_by()) if change}
+        mine = {change for change in changes if change.actor == me.id and (self.named or change.kind != PROBABLE)}
+        # A change that removes uncommitted lines, or is made in a file that was moved, needs that earlier change.
+        under = {p.born for p in pieces if p.removed_by() in mine and not p.head} | {
+            c for c in changes if mine and c.kind == MOVED
+        }
+        under = {
+            change for change in under if change not in mine and (change.actor != me.id or change.kind == PROBABLE)
+        }
+        mine |= {change for change in under if change.actor == me.parent != NOBODY}
+
+        def is_chosen(change: Change) -> bool:
+            is_free = change.actor == me.id or not (change.actor and is_live(ctx, change.actor))
+            return change in mine or bool(self.named and is_free)
+
+        blocking = {change.actor for change in under if not is_chosen(change)}
+        peers = [actor for actor in blocking if actor not in (NOBODY, me.id) and is_live(ctx, actor)]
+        for peer in peers:
+            self.built_on.setdefault(peer, []).append(path)
+        wanted, name = weave.spelled(lambda strand: with_work(strand, is_chosen)), self.checkout.name_of(path)
+        if blocking and not peers:
+            self.left_out.setdefault("your changes build on uncommitted ones that are not yours", []).append(path)
+        elif any(change.actor == me.id and not is_chosen(change) for change in changes):
+            self.left_out.setdefault("they changed while a command of yours ran, and may be yours", []).append(path)
+        if wanted != weave.content("head") and (peers or not blocking):
+            self.changes[name], self.choices[name] = (weave.content("head"), wanted), (weave, is_chosen)
+            self.scripted += [path] * any(change.kind == SCRIPTED for change in mine)
+
+    def remarks(self, cwd: str) -> list[str]:
+        lines = [
+            f"Left out {listed(paths, cwd)}: {reason}. Name them to take them in."
+            for reason, paths in self.left_out.items()
+        ]
+        done = {
+            f"{self.checkout.root}/{name}"
+            for name, (weave, _) in self.choices.items()
+            if self.changes[name][1] == weave.content()
+        }
+        rest = (
+            {f"{self.checkout.root}/{name}" for name in self.status}
+            - done
+            - set(itertools.chain(*self.left_out.values()))
+        )
+        lines += [f"Left out other changes to {listed(rest, cwd, 5)}."] * bool(rest)
+        return lines + [
+            f"It has lines that changed while a command of yours ran, in {listed(self.scripted, cwd)}."
+        ] * bool(self.scripted)
+
+
+def checkout_for(request: Request) -> Checkout:
+    checkout = checkout_of(real_path(request.cwd))
+    if not checkout:
+        raise Refusal(f"{quoted(request.cwd)} is not in a git checkout")
+    return checkout
+
+
+def diff_command(ctx: Context, request: Request) -> str | bytes:
+    me = caller(ctx, request)
+    share = Share(ctx, request, checkout_for(request))
+    changes = {}
+    for name, (weave, _) in sorted(share.choices.items()):  # where it built on a peer's lines, they are the old ones
+        under = {
+            piece.born
+            for piece in weave.pieces()
+            if piece.added_by() and piece.died and piece.died.actor == me.id and not piece.here
+        }
+        is_under, is_mine = (
+            under.__contains__,
+            functools.partial(lambda under, c: c.actor == me.id or c in under, under),
+        )
+        old, new = (weave.spelled(functools.partial(with_work, is_chosen=chosen)) for chosen in (is_under, is_mine))
+        changes.update({name: (old, new)} if old != new else {})
+    for reason, paths in share.left_out.items():
+        emit(f"Not shown unless named: {listed(paths, request.cwd)}: {reason}.", 2)
+    if not request.flag("stat"):
+        return patch_of(changes, os.isatty(1)) if changes else b""
+    lines = []
+    for name, ((_, before), (_, after)) in changes.items():
+        splices = differences(before, after)
+        added, removed = (
+            sum(len(lines_of(text)) for text in side)
+            for side in ([s.text for s in splices], [before[s.start : s.end] for s in splices])
+        )
+        lines.append(f"{escaped(name, 4096)} | +{added} -{removed}")
+    return "\n".join(lines)
+
+
+class Committer:
+    """Runs git as the user would: with their environment and configuration, and for as long as it takes."""
+
+    def __init__(self, git: Git, scratch: str) -> None:
+        self.git, self.checkout, self.scratch = git, git.checkout, scratch
+        self.tree, self.index = f"{scratch}/{os.path.basename(git.checkout.root) or 'tree'}", scratch + "/.index"
+        os.mkdir(self.tree)
+        write_private(self.tree + "/.git", os.fsencode(f"gitdir: {self.checkout.git_dir}\n"))
+
+    def run(self, *words: str, data: bytes = b"", own_index: bool = True, in_scratch: bool = True) -> tuple[int, bytes]:
+        import subprocess
+
+        places = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
+        environment = {name: value for name, value in os.environ.items() if name not in places}
+        environment.update({"GIT_INDEX_FILE": self.index} if own_index else {})
+        environment.update({"GIT_WORK_TREE": self.tree} if in_scratch and "core.worktree" in self.git.config else {})
+        # A file monitor watches the shared folder, and would tell git that nothing in the scratch one has changed.
+        command = [
+            "git",
+            "-C",
+            self.tree if in_scratch else self.checkout.root,
+            "-c",
+            "core.fsmonitor=",
+            "-c",
+            "core.untrackedCache=keep",
+            *words,
+        ]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=environment) as process:
+            try:
+                output = process.communicate(data)[0]
+            finally:
+                process.terminate()  # if this is interrupted; git then removes its locks
+        return process.returncode, output
+
+    def must(self, *words: str, data: bytes = b"", own_index: bool = True) -> None:
+        """Waits a while for the index, which a peer's git may have locked for a moment."""
+        deadline = time.monotonic() + MAX_PATIENCE / 2
+        while (result := self.run(*words, data=data, own_index=own_index))[0]:
+            if b"index.lock" not in result[1] or time.monotonic() > deadline:
+                raise Refusal(
+                    f"git {words[0]} failed: {os.fsdecode(result[1]).strip().splitlines()[0] if result[1].strip() else 'no reason given'}"
+                )
+            time.sleep(0.05)
+
+    def stage(self, contents: dict[str, Content], own_index: bool) -> None:
+        for name, content in sorted(contents.items(), key=lambda item: bool(item[1][0])):  # a folder may replace a file
+            if content[1].startswith(TOO_LARGE):
+                self.copy(name)
+            elif content_of(f"{self.tree}/{name}") != content:
+                put_content(f"{self.tree}/{name}", content, durable=False)
+        names = os.fsencode("".join(name + "\0" for name in contents))
+        self.must("update-index", "--add", "--remove", "--replace", "-z", "--stdin", data=names, own_index=own_index)
+
+    def copy(self, name: str) -> None:
+        import shutil
+
+        os.makedirs(os.path.dirname(f"{self.tree}/{name}"), exist_ok=True)
+        remove_file(f"{self.tree}/{name}")
+        shutil.copy(f"{self.checkout.root}/{name}", f"{self.tree}/{name}", follow_symlinks=False)
+
+    def has_hooks(self) -> bool:
+        """Git LFS's own hook touches no file."""
+        paths = (f"{hooks_folder(self.git)}/{name}" for name in COMMIT_HOOKS)
+        return any(os.access(path, os.X_OK) and "git lfs post-commit" not in read_text(path) for path in paths)
+
+    def begin_index(self, base: str, is_staged: bool, with_files: bool) -> None:
+        """A copy of the real index keeps what git knows of each file's size and time, so that it need not read them."""
+        import shutil
+
+        if os.path.exists(self.checkout.git_dir + "/index"):
+            shutil.copy2(self.checkout.git_dir + "/index", self.index)
+        if is_staged or with_files:
+            self.must("read-tree", *(["--reset", *["-u"] * with_files, base] if base else ["--empty"]))
+
+    def furnish(self, untracked: Iterable[str]) -> None:
+        """Gives the hooks what they may need beside HEAD's files, such as node_modules and their own configuration."""
+        for name in first(untracked, SMALL_FOLDER):
+            if size_of(f"{self.checkout.root}/{name}") < MB and not name.endswith("/"):
+                self.copy(name)
+        linked = []
+        for name in self.git.names("ls-files", "-o", "-i", "--exclude-standard", "--directory"):
+            source, link = f"{self.checkout.root}/{name.rstrip('/')}", f"{self.tree}/{name.rstrip('/')}"
+            if os.path.lexists(link):
+                continue
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            link_to(source, link)
+            linked.append("/" + re.sub(r"([*?[\\ ])", r"\\\1", name.rstrip("/")) + "\n")
+        # To git a link is no folder, so `node_modules/` in .gitignore does not cover it.
+        write_private(self.scratch + "/.ignore", os.fsencode("".join(linked)))
+
+
+def link_to(source: str, link: str) -> None:
+    """Windows lets few users make a symlink, but anyone a junction or a hard link."""
+    if not WINDOWS:
+        os.symlink(source, link)
+    elif os.path.isdir(source):
+        output_of(
+            ["cmd", "/c", "mklink", "/J", os.path.normpath(link), os.path.normpath(source)],
+            dict(os.environ),
+            MAX_PATIENCE,
+        )
+    else:
+        replace_file(link, read_bytes(source) or b"")
+
+
+def staged_versions(git: Git, share: Share) -> dict[str, Content]:
+    """What the real index is to hold afterwards: what a peer has staged there, with the caller's lines."""
+    contents = {name: new for name, (_, new) in share.changes.items()}
+    staged = [name for name in contents if share.status[name][0] not in " ?"]
+    entries = {line.split("\t", 1)[1]: line.split()[:2] for line in (git.names("ls-files", "-s") if staged else ())}
+    blobs = git.blobs(entries[name][1] for name in staged if name in entries)
+    for name in (name for name in staged if name in entries and is_text(contents[name][1]) and contents[name][0]):
+        weave, is_chosen = share.choices[name]
+        if contents[name] != weave.content():
+            weave.take_commit((entries[name][0].encode(), blobs[entries[name][1]]))
+            contents[name] = weave.spelled(functools.partial(with_work, is_chosen=is_chosen))
+    return contents
+
+
+def make_commit(
+    ctx: Context, share: Share, committer: Committer, base: str, message: str
+) -> tuple[int, bytes, dict[str, tuple[Content, Content]]]:
+    """Returns git's exit code and output, and each file that a hook changed in the scratch folder."""
+    git, checkout, contents = committer.git, share.checkout, {name: new for name, (_, new) in share.changes.items()}
+    is_alone = all(name in contents and contents[name] == share.choices[name][0].content() for name in share.status)
+    is_alone = is_alone and all(
+        actor.session == ctx.me.session or actor.checkout != checkout.root for actor in present_actors(ctx)
+    )
+    has_hooks = committer.has_hooks()
+    isolates = has_hooks and not is_alone
+    committer.begin_index(
+        base, any(letters[0] not in " ?" or letters[1] == "A" for letters in share.status.values()), isolates
+    )
+    if isolates:
+        theirs = {
+            checkout.name_of(work.path)
+            for work in ctx.ledger.find(Work, checkout=checkout.root)
+            if is_live(ctx, work.actor)
+        }
+        committer.furnish(name for name, letters in share.status.items() if letters == "??" and name not in theirs)
+    # The real index comes first: killed after the commit, an index without the caller's lines would stage their removal.
+    before = [
+        line
+        for line in git.names("ls-files", "-s", "--", *literal(contents) * (len(contents) <= SMALL_FOLDER))
+        if line.split("\t", 1)[1] in contents
+    ]
+    committer.stage(staged_versions(git, share), own_index=False)
+    code, output = 1, b""
+    try:
+        committer.stage(contents, own_index=True)
+        if git.text("rev-parse", "-q", "--verify", "HEAD") != base:
+            raise Outdated
+        options = ["-c", f"core.excludesFile={committer.scratch}/.ignore"] * isolates
+        code, output = committer.run(*options, "commit", "-F", message, in_scratch=isolates)
+        if code and b"cannot lock ref" in output and git.text("rev-parse", "-q", "--verify", "HEAD") != base:
+            raise Outdated
+        if not code and take_back_if_misplaced(committer, base):
+            code = 1
+            raise Outdated
+    finally:
+        moved = git.names("diff-tree", "-r", "--name-only", base, "HEAD") if code and base else []
+        if code:
+            zero = "0" * (64 if git.config.get("extensions.objectformat") == "sha256" else 40)
+            lines = [f"0 {zero}\t{name}" for name in contents] + before
+            data = "".join(line + "\0" for line in lines if line.split("\t", 1)[1] not in moved)
+            committer.must("update-index", "-z", "--index-info", data=os.fsencode(data), own_index=False)
+    fixed = {name: (old, content_of(f"{committer.tree}/{name}")) for name, old in contents.items() if isolates}
+    if has_hooks and not code:
+        committed = git.names("diff-tree", "-r", "--name-only", "--no-commit-id", "--root", "HEAD")
+        extra = git.contents(base or "none", {name for name in committed if name not in contents and isolates})
+        fixed.update({name: (old, content_of(f"{committer.tree}/{name}")) for name, old in extra.items() if old})
+        if plain := [
+            name for name in {*committed, *contents} if share.status.get(name, " ")[0] in " ?" or not isolates
+        ]:
+            listing = os.fsencode("".join(spec + "\0" for spec in literal(plain)))
+            committer.run(
+                "reset",
+                "-q",
+                "HEAD",
+                "--pathspec-from-file=-",
+                "--pathspec-file-nul",
+                data=listing,
+                own_index=False,
+                in_scratch=False,
+            )
+    return (
+        code,
+        output,
+        {name: pair for name, pair in fixed.items() if pair[0] != pair[1] and not pair[0][1].startswith(TOO_LARGE)},
+    )
+
+
+def take_back_if_misplaced(committer: Committer, base: str) -> bool:
+    """A plain `git commit` may land in the instant before git reads HEAD. This commit would then undo that one."""
+    tree, *parents = committer.git.text("show", "-s", "--no-show-signature", "--format=%T %P", "HEAD").split()
+    if parents in ([], [base]) or committer.run("write-tree")[1].decode().strip() != tree:
+        return False
+    return not committer.run("update-ref", "HEAD", parents[0], "HEAD")[0]
+
+
+def commit_own(ctx: Context, request: Request) -> str:
+    import tempfile
+
+    me, checkout = caller(ctx, request), checkout_for(request)
+    git = ctx.git(checkout)
+    for name in (name for name in UNDER_WAY if os.path.exists(f"{checkout.git_dir}/{name}")):
+        raise Refusal(
+            f"a {UNDER_WAY[name]} is under way, so nothing was committed. Finish it first, with git {UNDER_WAY[name]} --continue or --abort."
+        )
+    base = git.text("rev-parse", "-q", "--verify", "HEAD")
+    share = Share(ctx, request, checkout)
+    for peer, paths in share.built_on.items():
+        raise Refusal(
+            f"nothing was committed: in {listed(paths, request.cwd)} you changed uncommitted lines of {who(ctx.actor(peer))}, "
+            f"which must be committed first. Ask for that, and then: {guard_command()} wait {operands(paths[:MAX_NAMED], request.cwd)}"
+        )
+    if not share.changes:
+        return report(
+            share.remarks(request.cwd),
+            f"{who(me)} has no uncommitted lines here"
+            if me.host != PERSON
+            else "name the session whose lines to commit, with --session NAME",
+        )
+    prefix = f"collision-guard-{checksum(os.fsencode(checkout.git_dir))}-"
+    for name in (name for name in names_in(tempfile.gettempdir()) if name.startswith(prefix)):
+        remove_folder(f"{tempfile.gettempdir()}/{name}")  # of a commit that was killed: this one holds the lock
+    scratch = real_path(tempfile.mkdtemp(prefix=prefix))
+    try:
+        write_private(scratch + "/.message", request.given["text"])
+        code, output, fixed = make_commit(ctx, share, Committer(git, scratch), base, scratch + "/.message")
+    finally:
+        remove_folder(scratch)
+    emit(re.sub(rb"\x1b(?!\[[\d;]*m)", b"?", output), 2 if code else 1)
+    merges = {f"{checkout.root}/{name}": (content_of(f"{checkout.root}/{name}"), pair) for name, pair in fixed.items()}
+    carried = {path: (now, new) for path, (now, pair) in merges.items() if (new := merged_content(*pair, now))}
+    if not code:
+        with ctx.ledger:
+            ctx.ledger.put(
+                Authorship(
+                    key="commit:" + git.text("rev-parse", "HEAD"), actor=me.id, mark=ctx.ledger.tick(), at=ctx.now
+                )
+            )
+    ctx.positions.clear()
+    ctx.is_command = False
+    done = rewrite_files(ctx, request, EDIT, carried)[0] if carried else []
+    observe(ctx, {key_of(path): path for path in (f"{checkout.root}/{name}" for name in share.changes)})
+    ctx.log("commit", me, listed(share.changes, "", 3))
+    lines = [
+        f"A hook changed your lines in {listed(done, request.cwd)}, and those changes are now in the files."
+    ] * bool(done)
+    lines += [
+        f"A hook's changes to {listed(merges.keys() - done, request.cwd)} touch a peer's lines, and were not carried back."
+    ] * bool(merges.keys() - done)
+    return report(
+        lines + share.remarks(request.cwd) * (not code), "git commit failed, and nothing was committed" * bool(code)
+    )
+
+
+def lock_checkout(checkout: Checkout) -> int:
+    """Commits take turns. The system lets go of this lock when the process ends, however it ends, and it leaves no file."""
+    if sys.platform != "win32":
+        import fcntl
+
+        handle = os.open(checkout.git_dir, os.O_RDONLY)
+        fcntl.flock(handle, fcntl.LOCK_EX)
+        return handle
+    deadline = time.monotonic() + 10 * MINUTE
+    while True:
+        try:
+            return os.open(checkout.git_dir + "/collision-guard.lock", os.O_CREAT | os.O_EXCL | os.O_TEMPORARY)
+        except (FileExistsError, PermissionError):
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+def commit_command(request: Request) -> str:
+    messages, source = request.given.get("message") or [], request.given.get("file")
+    if bool(messages) == bool(source):
+        raise Refusal("give the message with either -m MESSAGE or -F FILE")
+    request.given["text"] = os.fsencode("\n\n".join(messages))
+    if source:
+        with open(0 if source == "-" else source, "rb") as file:
+            request.given["text"] = file.read().removeprefix(b"\xef\xbb\xbf")
+    if not request.given["text"].strip():
+        raise Refusal("the message is empty")
+    handle = lock_checkout(checkout_for(request))
+    try:
+        return on_ledger(commit_own, reads_only=True)(request)
+    finally:
+        os.close(handle)
+
+
+# ======================================================================================================================
+# Commands: the smaller ones, and one table of all for the command line and for the server's tools
+# ======================================================================================================================
+
+
+def pause_command(ctx: Context, request: Request) -> str:
     seconds = request.seconds(HOUR)
-    with turn.ledger:
-        turn.ledger.update(State(), paused=turn.now, pause=seconds)
-    log(turn.settings, "pause", span(seconds))
+    with ctx.ledger:
+        ctx.ledger.update(State(), paused=ctx.now, pause=seconds)
+    log(ctx.settings, "pause", span(seconds))
     return f"Paused for {span(seconds)}: no session is denied, and claims are still recorded. `resume` ends it."
 
 
-def resume_command(turn: Turn, _request: Request) -> str:
-    with turn.ledger:
-        turn.ledger.update(State(), paused=0, pause=0)
-    log(turn.settings, "resume", "")
+def resume_command(ctx: Context, _request: Request) -> str:
+    with ctx.ledger:
+        ctx.ledger.update(State(), paused=0, pause=0)
+    log(ctx.settings, "resume", "")
     return "The guard is on."
 
 
@@ -7433,19 +9225,28 @@ def explain_command(request: Request) -> str:
     plan = Plan(request.settings, Budget(30))
     kind = POWERSHELL if request.flag("powershell") else SHELL
     read_command(new_shell(plan, request.cwd), kind, " ".join(texts_of(request.given.get("command"))))
-    play_git(plan, lambda checkout: True)
+    repos: dict[str, Repo] = {}
+
+    def open_repo(folder: str) -> Repo | None:
+        checkout = checkout_of(real_path(folder))
+        return repos.setdefault(checkout.root, Repo(Git(checkout, plan.budget), plan, [])) if checkout else None
+
+    play_git(plan, open_repo)
+    for problem in plan.problems:
+        raise Refusal(f"a part of it cannot be read, and would pass unchecked: {problem}")
     cwd = real_path(request.cwd)
     rows = [(READ, path, "") for path in plan.reads.values()]
     for effect in plan.effects.values():
-        if effect.row not in (WORKTREE, STOPPED):
-            rows.append((effect.how if effect.row == HELD else "git " + effect.row, effect.path, ""))
-        elif effect.row == WORKTREE and plan.git:
+        if effect.rule not in (WORKTREE, STOPPED):
+            rows.append((effect.how if effect.rule in (HELD, UNJUDGED) else "git " + effect.rule, effect.path, ""))
+        elif effect.rule == WORKTREE and plan.git:
             rows.append((effect.how, effect.path, "  (a checkout, if it is one)"))
     rows += [(sweep.how, sweep.path, "  (files beneath it)") for sweep in plan.sweeps]
+    rows += [("kill", value, f"  (by {how})") for how, value in plan.kills]
     lines = [f"{how:12} {escaped(relative(path, cwd), 4096)}{more}" for how, path, more in rows]
     lines = lines or ["It reads and changes nothing that its text names."]
-    if plan.opaque:
-        lines.append("It runs a program that may change other files; held ones are looked at afterwards.")
+    if plan.script_folder is not None:
+        lines.append("It runs a program that may change other files; followed ones are looked at afterwards.")
     return "\n".join(lines)
 
 
@@ -7454,15 +9255,15 @@ def wiring_command(adding: bool) -> Callable[[Request], str]:
 
 
 # Each argument is a name, a kind and its help. The kind is one of these, or else a list of choices, the default first.
-FLAG, VALUE, ONE, MAYBE, MANY = "flag", "value", "one", "maybe", "many"
+FLAG, VALUE, VALUES, ONE, MAYBE, MANY = "flag", "value", "values", "one", "maybe", "many"
 KEYS_HELP = "a file, a folder, or KIND:NAME such as task:menu or port:3000"
 WIRING_ARGUMENTS = (
     ("--host", "claude codex gemini", "whose settings to change"),
     ("--scope", "user project", "for you in every project, or for this project"),
     ("--print", FLAG, "print the JSON and change nothing"),
 )
-COMMANDS: dict[str, tuple[Callable[[Request], str], str, Sequence[tuple[str, str, str]]]] = {
-    "status": (on_ledger(status_command), "show which sessions are at work and what each one holds", (
+COMMANDS: dict[str, tuple[Callable[[Request], str | bytes], str, Sequence[tuple[str, str, str]]]] = {
+    "status": (on_ledger(status_command, reads_only=True), "show which sessions are at work and what each one holds", (
         ("--all", FLAG, "every claim, and every session of the last 7 days"),
         ("--json", FLAG, "as JSON"),
         ("--line", FLAG, "as one line, for a status line"),
@@ -7482,9 +9283,31 @@ COMMANDS: dict[str, tuple[Callable[[Request], str], str, Sequence[tuple[str, str
         ("to", ONE, "a session's name or id, or a file or key that it holds"),
         ("text", ONE, "what to say"),
     )),
-    "restore": (restore_command, "put a saved version back, or list them", (
+    "wait": (wait_command, "return when no other session holds these", (
+        ("keys", MANY, KEYS_HELP),
+        ("--for", VALUE, "how long at most; 10 minutes if not given"),
+    )),
+    "diff": (on_ledger(diff_command, reads_only=True), "show your own uncommitted changes, as a patch against HEAD", (
+        ("paths", MANY, "only in these files or folders"),
+        ("--stat", FLAG, "only count the lines"),
+    )),
+    "commit": (commit_command, "commit your own lines and nobody else's", (
+        ("paths", MANY, "only in these files or folders, and there also changes that are no live session's"),
+        ("-m --message", VALUES, "the message"),
+        ("-F --file", VALUE, "a file that holds the message, or - for standard input"),
+    )),
+    "undo": (on_ledger(undo_command, reads_only=True), "take back your own uncommitted lines, and leave the rest", (
+        ("paths", MANY, "files or folders"),
+    )),
+    "restore": (restore_command, "bring lost work back, or list what can be", (
         ("id", MAYBE, "as a note or the list gives it"),
-        ("--to", VALUE, "put it at this path instead"),
+        ("--to", VALUE, "write the saved version whole, at this path"),
+        ("--diff", FLAG, "show what would change, and change nothing"),
+        ("--force", FLAG, "put the saved version back whole, even over later changes"),
+    )),
+    "forget": (on_ledger(forget_command), "delete the stored copies of files", (
+        ("paths", MANY, "files or folders"),
+        ("--all", FLAG, "of all files"),
     )),
     "pause": (on_ledger(pause_command), "stop denials in every session for a while", (
         ("--for", VALUE, "how long; an hour if not given"),
@@ -7507,6 +9330,7 @@ COMMANDS: dict[str, tuple[Callable[[Request], str], str, Sequence[tuple[str, str
 
 SERVED = ("status", "claim", "release", "message")
 LAUNCHERS = ("sh", "bash", "dash", "zsh", "cmd.exe", "py.exe", "python.exe", "python3.exe")
+PROTOCOLS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # the newest first
 
 
 def tool_list() -> list[dict[str, Any]]:
@@ -7523,31 +9347,42 @@ def tool_list() -> list[dict[str, Any]]:
             "properties": properties,
             "required": [n for n, kind, _ in arguments if kind == ONE],
         }
-        tools.append({"name": name, "description": f"Collision Guard: {summary}.", "inputSchema": schema})
+        hints = {"readOnlyHint": name == "status", "openWorldHint": False}  # plan mode refuses a tool that may write
+        tools.append(
+            {"name": name, "description": f"Collision Guard: {summary}.", "inputSchema": schema, "annotations": hints}
+        )
     return tools
 
 
-class Server:
-    def __init__(self) -> None:
-        self.settings = Settings()
-        self.ledger = Ledger(self.settings.home)
-        self.pid = next((process.pid for process in ancestors() if process.name not in LAUNCHERS), os.getppid())
+def rpc_error(code: int, message: str) -> dict[str, Any]:
+    return {"error": {"code": code, "message": message}}
 
-    def serve(self, requests: BinaryIO) -> None:
+
+class Server(Door):
+    def __init__(self) -> None:
+        hosts = (process.pid for process in lineage(os.getppid()) if process.name not in LAUNCHERS)
+        super().__init__("server", "claude", next(hosts, os.getppid()))
+        self.marker = ""
+
+    def mark(self) -> None:
         """The marker tells the standby hook to stay out. Git Bash cannot probe a Windows pid; 0 is always up."""
         folder = os.environ.get("CLAUDE_PLUGIN_DATA")
-        marker = f"{folder}/{self.pid}" if folder and os.access(folder, os.W_OK) else ""
+        if folder and self.marker != f"{folder}/{self.pid}":
+            remove_file(self.marker)
+            self.marker = f"{folder}/{self.pid}"
+            try:
+                write_private(self.marker, b"%d\n" % (0 if WINDOWS else os.getpid()))
+            except OSError:  # the standby hook then runs as well, which only costs time
+                pass
+
+    def serve(self, requests: BinaryIO) -> None:
         try:
-            if marker:
-                write_private(marker, b"%d\n" % (0 if WINDOWS else os.getpid()))
-        except OSError as error:
-            log_fault(self.settings, error)
-        try:
+            self.mark()
             while line := requests.readline(2 * MAX_PAYLOAD):
                 emit(self.respond(line) if len(line) < 2 * MAX_PAYLOAD else self.drain(line, requests))
+                self.mark()
         finally:
-            if marker:
-                remove_file(marker)
+            remove_file(self.marker)
 
     def turn_away(self, line: bytes, error: Exception) -> str:
         """A request that cannot be read must still be answered, or the host would wait. Its id is at one end."""
@@ -7555,16 +9390,17 @@ class Server:
         pattern = rb'"id": ?(0|[1-9]\d{0,19}|"[\w-]*")'
         found = re.search(pattern + rb"\}\s*$", line[-100:]) or re.search(pattern, line[:100])
         if not found:
-            return json.dumps({"jsonrpc": "2.0", "id": None, "error": {"code": -32700, "message": "Parse error"}})
+            return json.dumps({"jsonrpc": "2.0", "id": None, **rpc_error(-32700, "Parse error")})
         return json.dumps({"jsonrpc": "2.0", "id": json.loads(found[1]), "result": {"content": []}})
 
     def respond(self, line: bytes) -> str:
         try:
             message = parsed(line)
-            if not isinstance(message, dict):
-                raise Unchecked("the request is not a JSON object")
-            if "id" not in message or "method" not in message:
-                return ""
+            if isinstance(message, dict) and ("id" not in message or "result" in message or "error" in message):
+                return ""  # a notification, or an answer
+            if not text_in(message, "method"):
+                number = message["id"] if isinstance(message, dict) else None
+                return json.dumps({"jsonrpc": "2.0", "id": number, **rpc_error(-32600, "Invalid Request")})
             reply = self.result(message["method"], message.get("params") or {})
             return json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply})
         except Exception as error:
@@ -7578,28 +9414,28 @@ class Server:
 
     def result(self, method: str, params: Any) -> dict[str, Any]:
         if not isinstance(params, dict) or not isinstance(params.get("arguments", {}), dict):
-            return {"error": {"code": -32602, "message": "Invalid params"}}
+            return rpc_error(-32602, "Invalid params")
         if method == "tools/call" and params.get("name") == "hook":
-            text = answer(lambda: params.get("arguments"), self.settings, self.ledger, "server", "claude", self.pid)
+            text = self.answer(lambda: params.get("arguments"))
             return {"result": {"content": [{"type": "text", "text": text}] if text else []}}
         if method == "tools/call":
-            return {"result": self.run_tool(params)}
+            return (
+                {"result": self.run_tool(params)} if params.get("name") in SERVED else rpc_error(-32602, "Unknown tool")
+            )
         if method == "initialize":
             about = {"name": "collision-guard", "version": __version__}
-            version = text_in(params, "protocolVersion") or "2025-06-18"
+            version = params["protocolVersion"] if params.get("protocolVersion") in PROTOCOLS else PROTOCOLS[0]
             return {"result": {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": about}}
         if method in ("tools/list", "ping"):
             return {"result": {"tools": tool_list()} if method == "tools/list" else {}}
-        return {"error": {"code": -32601, "message": "Method not found"}}
+        return rpc_error(-32601, "Method not found")
 
     def run_tool(self, params: dict[str, Any]) -> dict[str, Any]:
         try:
-            if params.get("name") not in SERVED:
-                raise Refusal("there is no such tool")
             run, _, arguments = COMMANDS[params["name"]]
             given = {name.lstrip("-"): params.get("arguments", {}).get(name.lstrip("-")) for name, _, _ in arguments}
             request = Request(given, absolute(os.getcwd(), ""), self.settings)
-            request.pid, request.asks = self.pid, text_in(params.get("_meta") or {}, "claudecode/toolUseId")
+            request.pid, request.asks = self.pid, text_in(params.get("_meta"), "claudecode/toolUseId")
             return {"content": [{"type": "text", "text": run(request)}]}
         except Exception as error:
             if not isinstance(error, Refusal):
@@ -7638,8 +9474,7 @@ def read_payload() -> Any:
 def hook(host: str = "claude", door: str = "command") -> None:
     """Answers one event and ends the process, without the interpreter's clean-up, which takes longer than the check."""
     try:
-        settings = Settings()
-        emit(answer(read_payload, settings, Ledger(settings.home), door, host, claude_pid()))
+        emit(Door(door, host, claude_pid()).answer(read_payload))
     finally:
         os._exit(0)
 
@@ -7658,28 +9493,45 @@ def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
     parsers = [parser]
     for name, (_, summary, arguments) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        parsers += [command] if name in (*SERVED, "restore") else []
+        parsers += [command] if name in (*SERVED, "wait", "diff", "commit", "undo", "restore") else []
         for flag, kind, text in arguments:
             kinds: dict[str, dict[str, Any]] = {
                 FLAG: {"action": "store_true"}, VALUE: {}, ONE: {}, MAYBE: {"nargs": "?"}, MANY: {"nargs": "*"},
+                VALUES: {"action": "append"},
             }  # fmt: skip
             command.add_argument(
-                flag, help=text, **kinds.get(kind, {"choices": kind.split(), "default": kind.split()[0]})
+                *flag.split(), help=text, **kinds.get(kind, {"choices": kind.split(), "default": kind.split()[0]})
             )
     for command in parsers:
         command.add_argument("--session", default=argparse.SUPPRESS, help="act as this session")
         command.add_argument("--agent", default=argparse.SUPPRESS, help="act as this subagent of it")
-    return vars(parser.parse_args(words or ["--help"]))
+    given, rest = parser.parse_known_args(words or ["--help"])
+    if rest and (
+        not hasattr(given, "paths") or any(word.startswith("-") for word in rest[: (rest + ["--"]).index("--")])
+    ):
+        parser.error(f"unrecognized arguments: {escaped(' '.join(rest))}")
+    if rest:  # argparse takes no operand that follows an option which follows an operand
+        given.paths += [word for word in rest if word != "--"]
+    return vars(given)
 
 
 def main() -> int:
     words = sys.argv[1:]
     if not words and not os.isatty(0):
         hook()
+    if words[:1] == ["hook"] and words[1:2] and words[1] in HOSTS:  # the import in HOOK_CODE has failed
+        import importlib.util
+
+        remove_file(importlib.util.cache_from_source(__file__))
+        hook(words[1])
     if words == ["serve"]:
         Server().serve(sys.stdin.buffer)
         return 0
     given = parse_arguments(words)
+    import signal
+
+    for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # so that a command which is told to end cleans up first
+        signal.signal(getattr(signal, name), signal.default_int_handler)
     try:
         request = Request(given, absolute(os.getcwd(), ""), Settings())
         request.asks = checksum(json.dumps(words).encode())
@@ -7690,6 +9542,9 @@ def main() -> int:
     except (Refusal, Unchecked, OSError) as error:
         emit(f"collision-guard: {escaped(str(error), 3000)}", 2)
         return 1
+    except KeyboardInterrupt:
+        emit("collision-guard: interrupted", 2)
+        return 130
     return 0
 
 

@@ -17,10 +17,18 @@ def main() -> int:
     for name in ("__future__", "json", "sqlite3", "zlib"):  # first, so that these come from their usual cache
         importlib.import_module(name)
     sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    data = os.environ.get("CLAUDE_PLUGIN_DATA")
-    sys.pycache_prefix = data and os.path.join(data, "bytecode")
-    sys.dont_write_bytecode = not data
-    import collision_guard
+    # A shell command is not told where the data folder is, but can share the hooks' bytecode in its usual place.
+    config = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+    data = os.environ.get("CLAUDE_PLUGIN_DATA") or os.path.join(config, "plugins/data/collision-guard-collision-guard")
+    sys.pycache_prefix = os.path.join(data, "bytecode")
+    sys.dont_write_bytecode = not os.path.isdir(data)
+    try:
+        import collision_guard
+    except (EOFError, ValueError):  # a full disk has cut the bytecode short
+        bytecode, sys.pycache_prefix = sys.pycache_prefix, None
+        importlib.import_module("shutil").rmtree(bytecode, ignore_errors=True)
+        sys.dont_write_bytecode = True
+        import collision_guard
 
     sys.pycache_prefix = None
     words = sys.argv[1:]

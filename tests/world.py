@@ -13,6 +13,10 @@ PROJECT = Path(__file__).resolve().parent.parent
 FILES = ["src/pay.py", "src/cart.py", "src/tax.py", "docs/release notes.md", "docs/café.md", "README.md"]
 PAY, CART, TAX = FILES[:3]
 PWSH = os.environ.get("PWSH") or shutil.which("pwsh")
+BASH = shutil.which("bash") or "bash"
+if os.name == "nt" and shutil.which("git"):  # where a bare `bash` may be the stub for WSL
+    beside_git = (folder / "bin/bash.exe" for folder in Path(shutil.which("git")).parents if folder.name != "usr")
+    BASH = str(next((path for path in beside_git if path.is_file()), BASH))
 LINES = "".join(f"line {number:02}\n" for number in range(40))
 
 # The guard's own entry point, under a clock that a test can move.
@@ -108,8 +112,26 @@ class Agent:
         path = self.cwd / name
         if read:
             self.read(name)
-        given = {"file_path": str(path), "old_string": "", "new_string": text}
+        old = path.read_bytes().decode(errors="replace") if path.is_file() else ""
+        given = {"file_path": str(path), "old_string": old, "new_string": f"{old}{text}\n"}
         return self.call("Edit", given, lambda: path.write_bytes(path.read_bytes() + f"{text}\n".encode()), **more)
+
+    def swap(self, name, old, new, read=True, **more):
+        """An Edit that puts `new` in the place of the first `old`, repeated if it is denied."""
+        path = self.cwd / name
+        if read:
+            self.read(name)
+
+        def work():
+            assert old.encode() in path.read_bytes()
+            path.write_bytes(path.read_bytes().replace(old.encode(), new.encode(), 1))
+
+        return self.insist(
+            self.call("Edit", {"file_path": str(path), "old_string": old, "new_string": new}, work, **more)
+        )
+
+    def insist(self, reply):
+        return self.retry() if reply.denial else reply
 
     def bash(self, command, why="Run a command", run=True, **more):
         def work():
@@ -171,7 +193,7 @@ class World:
     def sh(self, command, cwd=None, check=True):
         """Runs a command as the person would, outside every session."""
         return subprocess.run(
-            ["bash", "-c", command],
+            [BASH, "-c", command],
             cwd=cwd or self.root,
             env=self.env,
             stdin=subprocess.DEVNULL,
