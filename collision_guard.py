@@ -2575,6 +2575,8 @@ def read_javascript(sh: Shell, _argv: list[str], code: str) -> None:
 
     def value(at: int) -> str:
         token = tokens[at]
+        if tokens[at : at + 4] == ["path", ".", "join", "("] and ")" in tokens[at : at + 20]:
+            return os.path.join(*map(value, range(at + 4, tokens.index(")", at) + 1, 2)))
         if not re.match(r"[,);\w]", tokens[at + 1]) or "${" in token:
             return UNKNOWN
         return unescape(token[1:-1]) if token[0] in "'\"`" else names.get(token, UNKNOWN)
@@ -4418,6 +4420,7 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
         splices = splices_for(pieces, new, step)
     for splice, where in regions(pieces, "here", splices):
         apply_splice(pieces, splice, where, step)
+    coalesce(pieces)
     trace_moved_lines(pieces, step)
     # A peer's change of which nothing is left, with nothing new in its place, was undone and not built on.
     standing = {piece.born if piece.here else piece.died for piece in pieces if not piece.was or piece.here}
@@ -4596,6 +4599,13 @@ class Weave:
             if is_stray and piece not in spared:
                 piece.born, piece.died = (change, None) if piece.here else (piece.born, change)
                 piece.past = False
+
+    def renew(self, step: Step) -> None:
+        """A change that has come back is new to whoever read the file while it was away."""
+        for piece in (piece for piece in self.pieces() if piece.here != piece.was):
+            change = piece.born if piece.here else piece.died
+            if change and change.tick != FOUND and (step.how == RESTORE or piece.here != piece.head):
+                change.tick = step.tick
 
     def mended(self, harmed: Sequence[Piece], step: Step) -> Content:
         """The file with those pieces as they were, and without the parts of the step that hit them. If next to nothing
@@ -6108,6 +6118,8 @@ def store_weave(ctx: Context, seen: Sighting, tick: int) -> list[str]:
     file.is_new = file.is_new or bool(seen.content[0] and not seen.before[0])
     if seen.is_stored and not seen.step.tick:
         return []
+    if seen.step.tick:
+        seen.weave.renew(seen.step)
     data = seen.weave.dumped() if seen.weave.pieces() else b""
     file.weave, file.size = os.urandom(8).hex() * bool(data), len(data)
     if ctx.ledger.read_only or not data:
