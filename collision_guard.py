@@ -24,7 +24,7 @@ Each section has one job and uses only those above it:
     Ground      Basics, Hosts, Paths, Files, Repositories, Processes
     Predicting  Plans, Shell syntax, Shell evaluation, Programs, Inline code, PowerShell, Git commands, Tools
     Knowing     Differences, Weaves, Ledger, Rescue, Wording
-    Acting      Actors, Observing, Calls, Checking, Events
+    Acting      Actors, Looking, Harm, Observing, Calls, Checking, Events
     Doors       Payloads, Wiring, Self-test, Requests, Board, Claiming, Taking back, Committing, Entry
 
 A command hook pays for every import on every tool call, so a module that only some calls need is imported where it is
@@ -783,8 +783,9 @@ class Git:
         lines = self.names("status", "--porcelain", "--no-renames", "--ignore-submodules=all", *words)
         return {line[3:]: line[:2] for line in lines}
 
-    def ignored(self, names: Iterable[str]) -> set[str]:
-        return {name[2:] for name in self.names("check-ignore", "--stdin", given=("./" + name for name in names))}
+    def ignored(self, names: Sequence[str]) -> set[str]:
+        given = ["./" + name for name in names]  # or a leading colon would be read as a pathspec's magic
+        return {name[2:] for name in self.names("check-ignore", "--stdin", given=given)} if names else set()
 
     def blobs(self, ids: Iterable[str]) -> dict[str, bytes]:
         wanted = "".join(name + "\n" for name in set(ids))
@@ -988,6 +989,7 @@ class Plan:
         self.makes: list[tuple[str, str]] = []  # COMMIT or STASH, and the checkout, for each command that may make one
         self.guard_command: list[str] = []  # its folder and arguments, if it runs one of the guard's own commands
         self.script_folder: str | None = None  # where it first runs something whose writes its text does not tell
+        self.has_scripts = False  # beside git, which counts as one too
         self.publishes = False  # it commits or pushes
         self.background = False
         self.later = NEVER  # for the part of the command that is being read
@@ -1229,7 +1231,10 @@ class Parser:
             words = [self.word()]
             self.skip_lines()
             words += self.words() if self.accept("in") else [[(VARIABLE, ("@", "", []), True)]]
-        self.block("do")
+        self.accept(";")
+        self.skip_lines()
+        if not self.accept("do"):
+            raise Unchecked("not shell syntax")
         return Node("for", [self.block("done")], words)
 
     def words(self) -> list[Word]:
@@ -1239,7 +1244,7 @@ class Parser:
         return words
 
     def case(self, _opener: str) -> Node:
-        node = Node("any")
+        node = Node("case")
         self.take(r"[^\n]{0,999}?\sin\b")
         while True:
             self.skip_lines()
@@ -1425,6 +1430,7 @@ class Shell:
         self.variables["HOME"] = os.path.expanduser("~")
         self.written: dict[str, Output] = {}  # files that this command makes, by path
         self.made: set[str] = set()  # folders that it makes
+        self.gone: set[str] = set()  # folders that it removes
         self.inputs: set[str] = set()  # what the words of the present command were made from
         self.remembered: set[str] = set()  # files whose content the command holds in a variable
         self.pushed: list[str] = []
@@ -1450,18 +1456,24 @@ class Shell:
         return bool(self.plan.script_folder is not None or self.plan.git or self.made)
 
     def is_folder(self, name: str) -> bool:
-        return self.path(name).rstrip("/") in self.made or os.path.isdir(self.path(name))
+        path = self.path(name).rstrip("/")
+        return path in self.made or (path not in self.gone and os.path.isdir(self.path(name)))
 
     def runs_script(self) -> None:
         self.plan.runs_script(self.cwd)
 
     def does(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
+        if name and not self.path(name):  # what cannot be named is observed
+            self.runs_script()
         self.plan.add_file(how, self.path(name), follow, covers)
 
     def changes(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
         """For a program that does nothing to a file that is not there."""
-        if self.exists(name):
+        if self.exists(name) or not self.path(name):
             self.does(how, name, follow, covers)
+        if covers is everything:
+            self.made.discard(self.path(name).rstrip("/"))
+            self.gone.add(self.path(name).rstrip("/"))
 
     def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> None:
         """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved. In
@@ -1563,7 +1575,7 @@ def split_fields(sh: Shell, word: Word) -> list[list[tuple[str, bool]]]:
             if number:
                 fields.append([])
             if value or in_quotes:
-                fields[-1].append((value, in_quotes))
+                fields[-1].append((value, in_quotes or (is_whole and kind != TEXT)))
     return [field for field in fields if field]
 
 
@@ -1622,7 +1634,7 @@ def deep_glob(sh: Shell, pattern: str) -> list[str]:
 # Programs that write no file unless their output is redirected. Any other without a row counts as a script.
 HARMLESS = frozenset(
     "wc diff cmp stat file du df which type whoami id date sleep uname hostname tree jq tr column comm paste "
-    "od xxd hexdump md5sum sha1sum sha256sum shasum printenv chown rmdir wait ls seq set trap "
+    "od xxd hexdump md5sum sha1sum sha256sum shasum printenv chown rmdir wait ls seq set "
     "umask ss tac rev fold expr nproc free uptime strings".split()
 )
 
@@ -1779,13 +1791,19 @@ def run_if(sh: Shell, node: Node, stdin: Output) -> Output:
 
 
 def run_rounds(sh: Shell, body: Node, name: str, values: Sequence[str]) -> Output:
+    """A loop that tests its items works on only some of them, and which ones is not worked out."""
     outputs = []
-    for sh.variables[name] in values if len(values) <= MAX_FILES else [UNKNOWN]:
+    for value in values if len(values) <= MAX_FILES and not has_test(body) else [UNKNOWN]:
+        sh.variables[name] = value
         outputs.append(run_node(sh, body, Output()))
-        stopped, sh.stopped = sh.stopped, "" if sh.stopped in ("break", "continue") else sh.stopped
-        if stopped not in ("", "continue"):
-            break
+    sh.stopped = "" if sh.stopped in ("break", "continue") else sh.stopped
     return joined(outputs)
+
+
+def has_test(node: Node) -> bool:
+    program = node.words[0][0][1] if node.words and node.words[0] else ""
+    is_test = node.kind in ("if", "case") or program in ("[", "[[", "test", "grep", "break", "continue")
+    return is_test or any(map(has_test, node.children))
 
 
 def run_for(sh: Shell, node: Node, _stdin: Output) -> Output:
@@ -1851,7 +1869,7 @@ def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
 FLOW: dict[str, Callable[[Shell, Node, Output], Output]] = {
     "simple": run_simple, "list": run_list, "pipe": run_pipe, "not": run_not, "if": run_if, "for": run_for,
     "while": run_while, "unread": run_unread,
-    "any": lambda sh, node, stdin: run_maybe(sh, node.children, stdin),
+    "case": lambda sh, node, stdin: run_program(sh, [UNKNOWN], stdin),  # like any script
     "group": lambda sh, node, stdin: run_node(sh, node.children[0], stdin),
     "subshell": lambda sh, node, stdin: run_node(sh.fork(), node.children[0], stdin),
 }  # fmt: skip
@@ -1892,10 +1910,12 @@ def set_variables(sh: Shell, run: Run) -> Output:
 
 
 def evaluate_test(sh: Shell, run: Run) -> Output:
-    """Only a test that a file is there has a known result, as in `[ -f x ] || make_x`."""
-    found = re.fullmatch(r"(! )?-[efd] ([^\0]*?)(?: ])?", " ".join(run.words[:5]))
-    is_known = found and len(run.words) < 5 and sh.exists(found[2]) and not (sh.plan.effects or sh.plan.sweeps)
-    return Output("", not found[1] if found and is_known else None)
+    """Only a plain test of a file has a known result, as in `[ -f x ] || make_x`."""
+    found = re.fullmatch(r"(! )?-([efds]) (.*?)(?: ])?", " ".join(run.words)) if len(run.words) < 5 else None
+    if not found or not sh.path(found[3]) or sh.plan.effects or sh.plan.sweeps or sh.is_unsure():
+        return Output("")
+    test = {"e": os.path.exists, "f": os.path.isfile, "d": os.path.isdir, "s": size_of}[found[2]]
+    return Output("", bool(test(sh.path(found[3]))) != bool(found[1]))
 
 
 def echo(_sh: Shell, run: Run) -> Output:
@@ -2147,6 +2167,8 @@ def sed(sh: Shell, run: Run) -> Output | None:
             words[at : at + 1] = [words[at]] if sh.exists(words[at]) else []
     args = Args(words, "-e -f -l -i? --expression --file")
     names = args.operands if args.has("-e --expression -f --file") else args.operands[1:]
+    if re.search(r"[/;{\s\d$]g?w +\S", " " + " ".join(args.values("-e") or args.operands[:1])):  # it may write a file
+        sh.runs_script()
     if not args.has("-i --in-place"):
         output = shown(sh, names, run.stdin)
         output.shows = output.shows if args.has("-n --quiet") else []
@@ -2301,13 +2323,16 @@ def package_manager(manifest: str, locks: str = "", bare: str = "") -> Program:
     file says, unless they are given a package."""
 
     def manage(sh: Shell, run: Run) -> None:
-        args = Args(run.words, "--prefix -C --cwd --dir --directory --project --registry --tag")
-        start = os.path.normpath(sh.path(args.value("--prefix -C --cwd --dir --directory --project", "."))).replace(
-            os.sep, "/"
-        )
+        folder = "--prefix -C --cwd --dir --directory --project"
+        args = Args(run.words, folder + " --registry --tag --omit --include --loglevel --cache --reporter --store-dir")
+        start = absolute(os.path.normpath(sh.path(args.value(folder, "."))), "")
         sh.runs_script()
-        elsewhere = "-g --global --no-save --dry-run --filter -F -w --workspace -p --package --script --check"
-        if args.has(elsewhere) or (run.verb in bare.split() and not args.operands) or not is_file_key(start):
+        elsewhere = "-g --global --no-save --dry-run --filter -w --workspace -p --package --script --check"
+        if (
+            args.has(elsewhere + " -F" * (run.name == "pnpm"))
+            or (run.verb in bare.split() and not args.operands)
+            or not start
+        ):
             return
         for names in (manifest, "" if args.has("--frozen --no-package-lock") else locks):
             paths = (f"{folder}/{name}" for folder in (start, *folders_above(start)) for name in names.split())
@@ -2446,7 +2471,7 @@ def kill(sh: Shell, run: Run) -> None:
 CODE_CALLS = {
     name: how
     for how, names in {
-        READ: "readFile",
+        READ: "readFile require",
         REPLACE: "writeFile createWriteStream truncate",
         EDIT: "appendFile",
         REMOVE: "remove unlink rmtree rm",
@@ -2539,7 +2564,7 @@ class PythonReader:
         named = {keyword.arg: self.value(keyword.value) for keyword in node.keywords}
         if isinstance(owner, str) and last in (*PATH_METHODS, "open"):
             name, values = last, [owner, *values]
-        if name == "open" and (mode := known_text([*values[1:], named.get("mode", "r")][0])) != UNKNOWN:
+        if name in ("open", "io.open") and (mode := known_text([*values[1:], named.get("mode", "r")][0])) != UNKNOWN:
             code_does(self.sh, REPLACE if "w" in mode else EDIT if set(mode) & set("a+") else READ, values)
         elif name in PATH_METHODS:
             code_does(self.sh, PATH_METHODS[name], values)
@@ -2581,16 +2606,22 @@ def read_javascript(sh: Shell, _argv: list[str], code: str) -> None:
             return UNKNOWN
         return unescape(token[1:-1]) if token[0] in "'\"`" else names.get(token, UNKNOWN)
 
-    depth = 0
+    depth, calls = 0, []
     for at, token in enumerate(tokens[:-5]):
         depth += (token == "{") - (token == "}")
-        how = CODE_CALLS.get(token.removesuffix("Sync")) if token.endswith(("Sync", "File", "Stream")) else None
+        how = (
+            CODE_CALLS.get(token.removesuffix("Sync"))
+            if token.endswith(("Sync", "File", "Stream", "require"))
+            else None
+        )
         if tokens[at + 1] == "=":
             names[token] = UNKNOWN if depth else value(at + 2)
         elif token == "chdir":
-            sh.cwd = ""
+            break
         elif how and tokens[at + 1] == "(" and not depth:
-            code_does(sh, how, [value(at + 2), value(at + 4)])
+            calls.append((how, [value(at + 2), value(at + 4)]))
+    for how, values in sorted(calls, key=lambda call: call[0] != READ):  # a read may be an argument of the write
+        code_does(sh, how, values)
 
 
 def interpreter(read: Callable[[Shell, list[str], str], None], inline: str, valued: str) -> Program:
@@ -2873,9 +2904,10 @@ def cmdlet_parameters(words: list[str], positions: list[str]) -> dict[str, list[
 
 
 def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]]) -> Output:
-    if not {"whatif", "noclobber", "filter", "include", "exclude", "variable"}.isdisjoint(given):
+    if not {"whatif", "noclobber", "variable"}.isdisjoint(given):
         return Output()
-    paths = given.get("path", [])
+    paths = given.get("path", [UNKNOWN] * (how in (REMOVE, MOVE, "copy", "rename")))  # which then come from a pipe
+    paths = paths if {"filter", "include", "exclude"}.isdisjoint(given) else [UNKNOWN]
     if len(paths) + len(given.get("literalpath", [])) > MAX_FILES:
         raise Unchecked(f"more than {MAX_FILES} files")
     if how == "join":
@@ -2924,6 +2956,7 @@ def windows_shell(sh: Shell, run: Run) -> Output | None:
     text = " ".join(run.words[at + 1 :]) if at is not None else UNKNOWN
     if run.name == "cmd":
         text = re.sub(r"(?i) //?[a-z]\b(?!/)", "", re.sub(r"(?i) //?s\b(?!/)", " -Recurse", text))
+        text = re.sub(r"(?i)^move ", "move -Force ", text)
     sh.runs_script()
     return None if UNKNOWN in text else run_powershell(sh.fork(), text)
 
@@ -3341,7 +3374,7 @@ def stash_push(repo: Repo, args: Args, pathspecs: list[str]) -> None:
     others = others | repo.ignored() if args.has("-a --all") else others
     tracked, others = repo.select(tracked, pathspecs), repo.select(others, pathspecs)
     repo.will_make(STASH)
-    if tracked or others or repo.plan.effects or repo.plan.programs > len(repo.plan.git):  # or git makes no entry
+    if tracked or others or repo.plan.effects or repo.plan.has_scripts:  # or git makes no entry
         repo.new_stashes.insert(0, (tracked, others))
     repo.discard(tracked | others)
 
@@ -3656,7 +3689,7 @@ GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with th
 
 def play_git(plan: Plan, open_repo: Callable[[str], Repo | None]) -> None:
     """An alias or a submodule adds commands to the list, and those are played next."""
-    waiting, plan.git = plan.git[::-1], []
+    waiting, plan.git, plan.has_scripts = plan.git[::-1], [], plan.script_folder is not None
     while waiting and len(plan.git) < MAX_COMMITS:
         command = waiting.pop()
         plan.git.append(command)
@@ -4629,7 +4662,7 @@ class Weave:
                 for side, change in enumerate(
                     () if piece.here and piece.head else (piece.added_by(), piece.removed_by())
                 ):
-                    if change:
+                    if change and change.actor:
                         count = counts.setdefault(change.actor, [0, 0, 0])
                         count[side] += is_line * len(lines_of(piece.text))
                         count[2] += change.kind != COSMETIC
@@ -4670,6 +4703,9 @@ class Row:
 
     def __init__(self, **values: Any) -> None:
         vars(self).update(values)
+
+    def identity(self) -> dict[str, Any]:
+        return {column: getattr(self, column) for column in self.keys.split(", ")}
 
 
 class State(Row):
@@ -5092,6 +5128,9 @@ class Ledger:
     def one(self, kind: type[R], /, **conditions: Any) -> R | None:
         return next(iter(self.find(kind, most=1, **conditions)), None)
 
+    def has(self, row: Row) -> bool:
+        return self.one(type(row), **row.identity()) is not None
+
     def by_key(self, kind: type[R], keys: Iterable[str], /, **conditions: Any) -> dict[str, list[R]]:
         wanted = list(dict.fromkeys(keys))
         parts = (wanted[at : at + MAX_VARIABLES] for at in range(0, len(wanted), MAX_VARIABLES))
@@ -5119,7 +5158,7 @@ class Ledger:
 
     def update(self, row: Row, /, **changes: Any) -> None:
         """Writes only these fields, so that it undoes no other process's change to the rest."""
-        self.change(type(row), changes, **{column: getattr(row, column) for column in row.keys.split(", ")})
+        self.change(type(row), changes, **row.identity())
         vars(row).update(changes)
 
     def change(self, kind: type[Row], changes: dict[str, Any], /, **conditions: Any) -> None:
@@ -5133,7 +5172,7 @@ class Ledger:
 
     def remove(self, *rows: Row) -> None:
         for row in rows:
-            self.drop(type(row), **{column: getattr(row, column) for column in row.keys.split(", ")})
+            self.drop(type(row), **row.identity())
 
     def state(self) -> State:
         state = self.one(State)
@@ -5388,7 +5427,7 @@ WAYS_ON = {
     "person": "Ask the user.",
     DISCARD: "To take back only your own changes: {guard} undo {own}",
     "not yours": "None of these changes is yours, so leave them.",
-    "worktree": "Use a checkout of your own: git worktree add {spare}",
+    "own checkout": "Use a checkout of your own: git worktree add {spare}",
     "hook": "To commit only your own lines, with the hooks run in a scratch copy: {cd}{guard} commit -m MESSAGE",
     TAKE: "To commit only your own lines: {cd}{guard} commit -m MESSAGE",
     REWRITE: "Wait until it is free: {guard} wait {keys}",
@@ -5654,31 +5693,33 @@ def is_one_host(one: int, other: int) -> bool:
 
 def arrive(ctx: Context, call: Call, agent: str) -> Actor:
     """Finds the caller's row, takes up that of its last process, or begins one."""
-    ledger = ctx.ledger
-    rows = ledger.find(Actor, newest="id", session=call.session, agent=agent)
-    same = itertools.chain(
-        (row for row in rows if row.pid == call.pid or not call.pid),
-        (row for row in rows if not row.fate and is_one_host(row.pid, call.pid)),
-    )
-    actor = next(same, None)
-    resumes = call.event == BEGIN and not call.pid  # in a process that can only be found by looking
-    if actor and not resumes and (not actor.fate or call.event in (END, AGENT_END)):
-        return actor
-    if actor and actor.birth and call.pid and not process_of(call.pid):
-        return actor  # a command given in a dead session's name does not revive it
-    last = actor or next((row for row in rows if row.fate or not row.pid or is_running(row) is False), Actor())
-    parent, process = arrive(ctx, call, "") if agent else Actor(), host_process(call)
-    pid = parent.pid or call.pid or (process.pid if process else 0)
+    rows = ctx.ledger.find(Actor, newest="id", session=call.session, agent=agent)
+    same_pid = (row for row in rows if row.pid == call.pid or not call.pid)
+    same_host = (row for row in rows if not row.fate and is_one_host(row.pid, call.pid))
+    actor = next(itertools.chain(same_pid, same_host), None)
+    if not actor:
+        stopped = (row for row in rows if row.fate or not row.pid or is_running(row) is False)
+        return enter(ctx, call, agent, next(stopped, Actor()))
+    is_resumed = call.event == BEGIN and not call.pid  # in a process that can only be found by looking
+    # Neither its own end, nor a command given in a dead session's name, revives it.
+    is_back = actor.fate and call.event not in (END, AGENT_END) and (not call.pid or process_of(call.pid))
+    return enter(ctx, call, agent, actor) if is_resumed or is_back else actor
+
+
+def enter(ctx: Context, call: Call, agent: str, last: Actor) -> Actor:
+    """Records that an actor is running, in the row that it had last if there is one."""
+    ledger, parent = ctx.ledger, arrive(ctx, call, "") if agent else Actor()
+    process = Process(parent.pid, birth=parent.birth) if agent else host_process(call) or Process(call.pid)
     actor = Actor(**vars(last))
     vars(actor).update(
-        session=call.session, agent=agent, parent=parent.id, heir=0, host=call.host, pid=pid, place=this_place(),
-        birth=parent.birth or (process.birth if process else ""), at=ctx.now, fate="", batches=parent.batches,
-        card=f"{settings_folder('claude')}/sessions/{pid}.json" if call.host == "claude" else "",
+        session=call.session, agent=agent, parent=parent.id, heir=0, host=call.host, at=ctx.now, fate="",
+        pid=process.pid, birth=process.birth, place=this_place(), batches=parent.batches,
+        card=f"{settings_folder('claude')}/sessions/{process.pid}.json" if call.host == "claude" else "",
         alias=os.environ.get("COLLISION_GUARD_SESSION", "")[:128], origin=last.origin or real_path(call.cwd or "/"),
     )  # fmt: skip
     actor.name = card_name(actor) or actor.name
     with ledger:
-        if rival := ledger.one(Actor, session=call.session, agent=agent, pid=pid, fate=""):  # from another door
+        if rival := ledger.one(Actor, session=call.session, agent=agent, pid=actor.pid, fate=""):  # from another door
             return rival
         if not last.id or last.heir:  # lines that have passed on stay there, so one that wakes again begins anew
             actor.id = ledger.tick()
@@ -5758,33 +5799,29 @@ def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
 
 
 # ======================================================================================================================
-# Observing: comparing files with their weaves, to learn who changed which lines and what that cost
+# Looking: what a file holds now, who made it so, and what that did to its weave. It records nothing.
 # ======================================================================================================================
 
-BATCH_FILES, BATCH_SIZE = 200, 32 * MB  # that are recorded in one transaction
-TIME_TO_LOOK = 0.75  # seconds that must be left to look at another file; what is not reached is looked at later
 
-
-class Sighting:
+class Look:
     """One look at one file: what the ledger said of it, what it holds now, and the step between the two."""
 
     def __init__(self, ctx: Context, key: str, path: str, known: File | None) -> None:
         self.known, self.file = known, File(**vars(known)) if known else File(key=key, path=path)
-        self.status = status_of(path)  # before the content: a write in between then shows at the next look
-        self.content = content_of(path)
+        self.status = status_of(path)  # before the content, so that a write in between shows at the next look
+        self.before = self.content = content_of(path)
         self.checkout = ctx.checkout(os.path.dirname(path))
         self.name = self.checkout.name_of(path) if self.checkout else ""
         self.weave = Weave(self.content, Change(NOBODY, FOUND))
-        self.before = self.content
+        self.is_stored = False  # the weave is as it is in the state folder
         self.step = Step(NOBODY, 0, SCRIPT)  # its tick stays 0 if nothing has changed
-        self.intent: Intent | None = None  # by which a call named the file
-        self.call: OpenCall | None = None
+        self.intents: list[Intent] = []  # of the open calls that name the file
+        self.intent: Intent | None = None  # the one that is blamed
+        self.call: OpenCall | None = None  # the call that is blamed
         self.source: File | None = None  # the file that was moved here
         self.moved_away = False
-        self.harmed: dict[int, list[Piece]] = {}
-        self.committed: dict[str, set[int]] = {}  # the actors whose work each commit took in
-        self.stash = ""  # the entry that holds what the step took away
-        self.is_stored = False  # the weave is as it is in the state folder
+        self.harmed: dict[int, list[Piece]] = {}  # by writer
+        self.committed: dict[str, set[int]] = {}  # the writers whose work each commit took in
 
 
 def load_weave(ctx: Context, file: File) -> Weave | None:
@@ -5822,13 +5859,12 @@ def weave_of_format_1(ctx: Context, copies: list[list[Any]], owner: Callable[[in
 
 def probable_writer(ctx: Context, path: str, checkout: str) -> int:
     """The session whose script was the only one running there when the file last changed."""
-    status = next(filter(None, map(status_of, [path, *folders_above(path)])), None)  # a removal marks its folder
-    moment = change_time(status) if status and checkout else 0
-    then: dict[str, Any] = {"checkout": checkout, "began": Between(high=moment + 1)}
-    ended = ctx.ledger.find(Script, ended=Between(moment - 1, moment + HOUR * 10**9), **then)
-    return sole_actor(
-        ctx, [row.actor for row in ended] + [row.actor for row in ctx.ledger.find(OpenCall, script=1, **then)]
-    )
+    status = next(filter(None, map(status_of, itertools.chain([path], folders_above(path)))), None)
+    moment = change_time(status) if status and checkout else 0  # a removal leaves its time on the folder
+    began, ended = Between(high=moment + 1), Between(moment - 1, moment + HOUR * 10**9)
+    earlier = [row.actor for row in ctx.ledger.find(Script, checkout=checkout, began=began, ended=ended)]
+    running = [row.actor for row in ctx.ledger.find(OpenCall, checkout=checkout, began=began, script=1)]
+    return sole_actor(ctx, earlier + running)
 
 
 def sole_actor(ctx: Context, numbers: Iterable[int]) -> int:
@@ -5838,458 +5874,342 @@ def sole_actor(ctx: Context, numbers: Iterable[int]) -> int:
     return sessions.pop() if len(sessions) == 1 else NOBODY
 
 
-def blame(ctx: Context, seen: Sighting, intents: Sequence[Intent], calls: dict[int, OpenCall], tick: int) -> None:
-    """A change belongs to the call that named the file, else to the only session that runs a script there, else to
-    nobody. Of several calls that named it, one that foretold the result is the likeliest, then one that has ended."""
-    digest, key = digest_of(seen.content), seen.file.key
-
-    def likelihood(intent: Intent) -> tuple[bool, bool, bool, bool, int]:
-        call = calls[intent.call]
-        return (
-            intent.digest == digest,
-            call.number == ctx.finishing,
-            not call.background,
-            not intent.digest,
-            intent.call,
-        )
-
-    scripts = [call for call in calls.values() if call.script]
-    scripts = [c for c in scripts if c.checkout == seen.file.checkout or ctx.ledger.one(Work, key=key, actor=c.actor)]
-    seen.intent = max((intent for intent in intents if intent.call in calls), key=likelihood, default=None)
-    actor = ctx.owner(seen.intent.actor) if seen.intent else sole_actor(ctx, (call.actor for call in scripts))
-    seen.call = calls[seen.intent.call] if seen.intent else scripts[0] if actor else None
-    step = Step(actor * (ctx.actor(actor).host != PERSON), max(tick, seen.file.tick) + 1, SCRIPT)
-    view = ctx.ledger.one(View, key=key, actor=actor) if actor else None
-    step.seen = view.seen if view else 0
-    # A file that git cannot give back has no committed lines: all that it held is at stake if it was never read.
-    step.began = 0 if seen.file.private and not step.seen else ctx.actor(actor).parent or actor
-    if seen.intent:
-        step.how, step.quotes = seen.intent.how, bool(seen.intent.quotes)
-        step.deliberate = step.quotes or (step.how == REPLACE and step.seen >= seen.file.tick)
-    seen.step = step
-
-
-def begin_weave(ctx: Context, seen: Sighting, intents: Sequence[Intent]) -> Weave:
+def first_weave(ctx: Context, look: Look) -> Weave:
     """For a file that was not followed. If a call named it and it has changed since, there was no time to look first."""
-    file = seen.file
-    named = next((intent for intent in intents if intent.stamp != stamp_of(seen.status)), None)
-    file.checkout = seen.checkout.root if seen.checkout else ""
-    file.twin = f"{seen.checkout.common} {seen.name}" if seen.checkout else ""
-    file.position, file.verified, file.private = ctx.position(file.checkout), 0, int(not seen.checkout)
-    if named and named.stamp == ABSENT:
+    named = next((intent for intent in look.intents if intent.stamp != stamp_of(look.status)), None)
+    if not named:
+        return Weave(look.content, Change(probable_writer(ctx, look.file.path, look.file.checkout), FOUND, PROBABLE))
+    if named.stamp == ABSENT:
         return Weave((NO_FILE, b""), Change(NOBODY, FOUND))
-    if named:
-        seen.intent = named
-        return Weave(seen.content, Change(ctx.owner(named.actor), FOUND))
-    return Weave(seen.content, Change(probable_writer(ctx, file.path, file.checkout), FOUND, PROBABLE))
+    look.intent = named
+    return Weave(look.content, Change(ctx.owner(named.actor), FOUND))
 
 
-def take_step(seen: Sighting, commits: dict[str, Content | None]) -> None:
+def take_step(look: Look, commits: dict[str, Content | None]) -> None:
     """Brings the weave up to date with the file, and then with each commit that HEAD has named. In that order, lines
     that a commit hook reformatted are still their writer's when they are found in the commit."""
-    weave, step = seen.weave, seen.step
-    contents = {commit: content for commit, content in commits.items() if content}
-    if contents and not seen.file.verified and not seen.source:
-        weave.take_commit(next(iter(contents.values())), is_first=True)
-    seen.before = weave.content()
+    weave, step = look.weave, look.step
+    contents = [(commit, content) for commit, content in commits.items() if content]
+    if contents and not (look.file.verified or look.source):
+        weave.take_commit(contents[0][1], is_first=True)
+    look.before = weave.content()
     if step.tick:
-        weave.take_step(seen.content, step)
-    for commit, content in first(contents.items(), MAX_VISITED + 1)[len(commits) > 1 :]:
-        seen.committed[commit] = weave.take_commit(content)
-    seen.harmed = weave.harmed(step) if step.tick and not seen.moved_away else {}
-    if step.tick and step.actor:
-        weave.adopt_strays(step, itertools.chain(*seen.harmed.values()))
+        weave.take_step(look.content, step)
+    for commit, content in contents[1:] or contents:  # the first is where HEAD stood at the last look
+        look.committed[commit] = weave.take_commit(content)
+    look.harmed = weave.harmed(step) if step.tick and not look.moved_away else {}
+    if step.actor:
+        weave.adopt_strays(step, itertools.chain(*look.harmed.values()))
 
 
-def is_not_its_doing(seen: Sighting) -> bool:
-    """Whether a call whose end is not known was blamed for a mere revert, which is not what it set out to do."""
-    intent, call, step = seen.intent, seen.call, seen.step
-    if not (intent and call and seen.harmed) or intent.how not in (EDIT, REPLACE):
+def is_wrongly_blamed(look: Look) -> bool:
+    """Whether a call that may not have run yet was blamed for a mere revert, which is not what it set out to do."""
+    intent, call = look.intent, look.call
+    if not (intent and call and look.harmed) or intent.how not in (EDIT, REPLACE):
         return False
-    is_doubtful = intent.digest != digest_of(seen.content) if intent.digest else call.background and intent.how == EDIT
-    return bool(is_doubtful) and not any(p.here and p.born.tick == step.tick for p in seen.weave.pieces())
+    is_foretold = intent.digest == digest_of(look.content)
+    is_doubtful = not is_foretold if intent.digest else call.background and intent.how == EDIT
+    return bool(is_doubtful) and not any(p.here and p.born.tick == look.step.tick for p in look.weave.pieces())
 
 
 class Survey:
-    """Looks at one batch of files. All that it learns is in its sightings, and nothing is recorded yet."""
+    """Looks at one batch of files, as far as time and memory allow. `count` says how many it got to."""
 
     def __init__(self, ctx: Context, paths: dict[str, str], verify: Collection[str], moves: dict[str, File]) -> None:
-        self.ctx, self.verify, self.moves = ctx, verify, moves
+        self.ctx, self.verify, self.tick = ctx, verify, ctx.ledger.state().tick
         self.calls = {call.number: call for call in ctx.ledger.find(OpenCall, denial="")}
-        for call in self.calls.values():  # the script of a dead session changes nothing
-            call.script = call.script and is_live(ctx, call.actor)
-        self.intents, self.tick = ctx.ledger.by_key(Intent, paths, reads=0), ctx.ledger.state().tick
-        self.sightings: list[Sighting] = []
-        self.count, size = 0, 0  # of the paths that it got to
-        files, gone = ctx.ledger.files(paths), {source.key for source in moves.values()}
+        self.scripts = [call for call in self.calls.values() if call.script and is_live(ctx, call.actor)]
+        self.looks: list[Look] = []
+        self.count = size = 0
+        files, intents = ctx.ledger.files(paths), ctx.ledger.by_key(Intent, paths, reads=0)
+        sources = {source.key for source in moves.values()}
         for key, path in paths.items():
-            if self.count and (size > BATCH_SIZE or ctx.budget.seconds() < TIME_TO_LOOK):
+            look = Look(ctx, key, path, files.get(key))
+            look.intents = [intent for intent in intents.get(key, ()) if intent.call in self.calls]
+            look.source, look.moved_away = moves.get(key), key in sources
+            self.count, size = self.count + 1, size + len(look.content[1]) + look.file.size
+            if not self.is_being_written(look):
+                self.looks.append(look)
+            if size > BATCH_SIZE:
                 break
-            seen = Sighting(ctx, key, path, files.get(key))
-            seen.source, seen.moved_away = moves.get(key), key in gone
-            self.count, size = self.count + 1, size + len(seen.content[1]) + seen.file.size
-            if not self.is_being_written(seen):
-                self.sightings.append(seen)
-        for group in grouped(
-            filter(self.look, self.sightings), lambda seen: (seen.file.checkout, seen.file.position)
-        ).values():
-            self.ask_git(group)
+        unsure = (look for look in self.looks if not self.follow_without_git(look))
+        for group in grouped(unsure, lambda look: (look.file.checkout, look.file.position)).values():
+            self.follow_with_git(group)
 
-    def is_being_written(self, seen: Sighting) -> bool:
+    def is_being_written(self, look: Look) -> bool:
         """`command > file` empties the file first. To a bystander, that would look like a loss."""
-        calls = (self.calls.get(intent.call) for intent in self.intents.get(seen.file.key, ()) if intent.how == REPLACE)
-        running = (call for call in calls if call and not (call.ended or call.number == self.ctx.finishing))
-        return bool(seen.known and seen.content[0] and not seen.content[1]) and any(
-            not call.unreported for call in running
-        )
+        calls = (self.calls[intent.call] for intent in look.intents if intent.how == REPLACE)
+        is_running = any(not (call.ended or call.unreported) and call.number != self.ctx.finishing for call in calls)
+        return is_running and look.known is not None and look.content[0] != NO_FILE and not look.content[1]
 
-    def start(self, seen: Sighting) -> None:
-        """Puts the weave as it was stored into the sighting."""
-        ctx, intents = self.ctx, self.intents.get(seen.file.key, ())
-        weave = load_weave(ctx, seen.known) if seen.known else None
-        seen.is_stored = bool(weave) and not seen.file.weave.startswith("[")
-        seen.weave = weave or begin_weave(ctx, seen, intents)
-        if seen.source or seen.weave.content() != seen.content:
-            blame(ctx, seen, intents, self.calls, self.tick)
-        if seen.source and (moved := load_weave(ctx, seen.source)):
-            moved.move(Change(seen.step.actor, seen.step.tick - 1, MOVED))
-            seen.weave, seen.step.how = moved, EDIT
+    def load(self, look: Look) -> None:
+        """Puts the weave as it was stored into the look, and says whose step leads from there to the present."""
+        ctx, file, root = self.ctx, look.file, look.checkout.root if look.checkout else ""
+        weave = load_weave(ctx, look.known) if look.known else None
+        look.is_stored = weave is not None and not file.weave.startswith("[")
+        if not weave or file.checkout != root:  # as after `git init`
+            file.checkout, file.position, file.verified, file.private = root, ctx.position(root), 0, int(not root)
+            file.twin = f"{look.checkout.common} {look.name}" if look.checkout else ""
+        look.weave = weave or first_weave(ctx, look)
+        if look.source or look.weave.content() != look.content:
+            self.blame(look)
+        if look.source and (moved := load_weave(ctx, look.source)):
+            moved.move(Change(look.step.actor, look.step.tick - 1, MOVED))
+            look.weave, look.step.how = moved, EDIT
 
-    def finish(self, seen: Sighting, commits: dict[str, Content | None]) -> None:
-        take_step(seen, commits)
-        if is_not_its_doing(seen):
-            del self.intents[seen.file.key]
-            self.start(seen)
-            take_step(seen, commits)
+    def suspect(self, look: Look) -> int:
+        """A change belongs to the call that named the file, else to the only session that runs a script there, else to
+        nobody. Of several calls that named it, one that foretold the result is the likeliest, then one that has ended."""
+        ctx, digest = self.ctx, digest_of(look.content)
 
-    def look(self, seen: Sighting) -> bool:
-        """Returns whether git must be asked. It is not for an ordinary edit: that waits until someone needs to know."""
-        self.start(seen)
-        file, found = seen.file, seen.weave.found
-        has_moved = file.position != self.ctx.position(file.checkout)
-        is_urgent = file.key in self.verify or seen.source or (found.actor and found.kind != PROBABLE)
-        if seen.checkout and (is_urgent and (self.ctx.is_command or has_moved or not file.verified)):
-            return True
-        if seen.checkout and has_moved and (file.dirty or seen.step.tick):
-            return True
-        if has_moved:  # nothing in it is at stake, so the version that is there can stand for HEAD again
-            file.position, file.verified = self.ctx.position(file.checkout), 0
-        self.finish(seen, {})
-        is_suspect = any(outcome_for(self.ctx, seen, victim) for victim in seen.harmed)
-        if seen.checkout and is_suspect and not file.verified:
-            self.start(seen)
-            return True
-        return False
+        def likelihood(intent: Intent) -> tuple[int, ...]:
+            is_foreground = not self.calls[intent.call].background
+            return intent.digest == digest, intent.call == ctx.finishing, is_foreground, not intent.digest, intent.call
 
-    def ask_git(self, group: Sequence[Sighting]) -> None:
+        look.intent = max(look.intents, key=likelihood, default=None)
+        if look.intent:
+            look.call = self.calls[look.intent.call]
+            return ctx.owner(look.intent.actor)
+        writers = {work.actor for work in ctx.ledger.find(Work, key=look.file.key)}
+        scripts = [call for call in self.scripts if call.checkout == look.file.checkout or call.actor in writers]
+        actor = sole_actor(ctx, (call.actor for call in scripts))
+        look.call = scripts[0] if actor else None
+        return actor
+
+    def blame(self, look: Look) -> None:
+        actor, file = self.ctx.actor(self.suspect(look)), look.file
+        step = look.step = Step(NOBODY if actor.host == PERSON else actor.id, max(self.tick, file.tick) + 1, SCRIPT)
+        step.seen = (self.ctx.ledger.one(View, key=file.key, actor=actor.id) or View()).seen
+        # Git cannot give a private file back, so all that it held is at stake if it was never read.
+        step.began = 0 if file.private and not step.seen else actor.parent or actor.id
+        if look.intent:
+            step.how, step.quotes = look.intent.how, bool(look.intent.quotes)
+            step.deliberate = step.quotes or (step.how == REPLACE and step.seen >= file.tick)
+
+    def follow(self, look: Look, commits: dict[str, Content | None]) -> None:
+        take_step(look, commits)
+        if is_wrongly_blamed(look):
+            look.intents = []
+            self.load(look)
+            take_step(look, commits)
+
+    def follow_without_git(self, look: Look) -> bool:
+        """Returns whether that was enough. It is for an ordinary edit: what is committed can wait until it matters."""
+        self.load(look)
+        file, found, position = look.file, look.weave.found, self.ctx.position(look.file.checkout)
+        is_stale = file.position != position
+        is_asked = file.key in self.verify or look.source or (found.actor and found.kind != PROBABLE)
+        if look.checkout and is_asked and (is_stale or self.ctx.is_command or not file.verified):
+            return False
+        if is_stale and (file.dirty or look.step.tick):
+            return False
+        if is_stale:  # nothing in it is at stake, so the version that is there can stand for HEAD again
+            file.position, file.verified = position, 0
+        self.follow(look, {})
+        others = set(look.harmed) - {look.step.actor}
+        if look.checkout and not file.verified and (others or (look.harmed and look.step.how in (SCRIPT, REVERT))):
+            self.load(look)  # what looks like a loss may be in a commit
+            return False
+        return True
+
+    def follow_with_git(self, looks: Sequence[Look]) -> None:
         """For files of one checkout, whose weaves were last compared with HEAD at the same position."""
-        checkout, position = group[0].checkout, self.ctx.position(group[0].file.checkout)
+        checkout, names = looks[0].checkout, {look.name for look in looks}
         assert checkout
-        git, names = self.ctx.git(checkout), {seen.name for seen in group}
-        commits = {commit: git.contents(commit, names) for commit in checkout.visited_since(group[0].file.position)}
+        git, position = self.ctx.git(checkout), self.ctx.position(checkout.root)
+        commits = {commit: git.contents(commit, names) for commit in checkout.visited_since(looks[0].file.position)}
         head = commits["HEAD"]
-        ignored = git.ignored(new) if (new := [name for name in names if head[name] == (NO_FILE, b"")]) else set()
-        changed = git.status("--", *literal(hidden)) if (hidden := [n for n in names if not head[n]]) else {}
-        for seen in group:
-            # A large or filtered file cannot be compared here, but git knows whether it is as in HEAD.
-            head[seen.name] = head[seen.name] or (None if seen.name in changed else seen.content)
-            is_known = not git.problem and seen.name not in ignored
-            self.finish(seen, {commit: contents[seen.name] for commit, contents in commits.items() if is_known})
+        ignored = git.ignored([name for name in names if head[name] == (NO_FILE, b"")])
+        # A large or filtered file cannot be compared here, but git knows whether it is as in HEAD.
+        hidden = [name for name in names if not head[name]]
+        changed = git.status("--", *literal(hidden)) if hidden else {}
+        head.update({look.name: look.content for look in looks if look.name in hidden and look.name not in changed})
+        for look in looks:
+            is_known = not git.problem and look.name not in ignored
+            self.follow(look, {commit: contents[look.name] for commit, contents in commits.items() if is_known})
             if not git.problem:
-                seen.file.position, seen.file.verified, seen.file.private = position, 1, int(seen.name in ignored)
-                seen.is_stored = False
-
-
-def find_stashed(ctx: Context, sightings: Iterable[Sighting]) -> None:
-    """Work that a stash entry holds is set aside, and not lost."""
-    for checkout, group in grouped((seen for seen in sightings if seen.harmed), lambda seen: seen.checkout).items():
-        entries = checkout.stashes()[:1] if checkout else []
-        names = {seen.name for seen in group}
-        for commit in [name for entry in entries for name in (entry, entry + "^3")]:  # the second has untracked files
-            contents = ctx.git(checkout).contents(commit, names)
-            for seen in group:
-                held, pieces = contents[seen.name], list(itertools.chain(*seen.harmed.values()))
-                lines = set(map(essence, lines_of(held[1]))) if held else set()
-                taken = {
-                    essence(line)
-                    for p in set(pieces) & set(seen.weave.strands[1])
-                    if p.was
-                    for line in lines_of(p.text)
-                }
-                if (
-                    held
-                    and commit == entries[0]
-                    and held == seen.before
-                    or (taken and taken <= lines and held != seen.weave.content("head"))
-                ):
-                    seen.stash = "stash:" + entries[0]
-
-
-def outcome_for(ctx: Context, seen: Sighting, victim: int) -> tuple[str, str] | None:
-    """The note for the writer whose lines a step hit, and the one for whoever did it. None if no copy is to be kept."""
-    step, pieces = seen.step, seen.harmed[victim]
-    has_seen = all(piece.undid and step.has_seen(piece.undid) for piece in pieces)
-    is_knowing = has_seen and step.actor and not step.removes
-    quiet = ("", "") if step.how in (SCRIPT, REVERT) else None  # a copy, since its text did not show what it would do
-    if victim == step.actor:
-        return quiet if victim else None
-    if victim == NOBODY:
-        is_outside = step.seen and not has_seen and step.how in (REPLACE, REMOVE)
-        return ("", "outside") if is_outside else quiet if is_knowing or step.how == EDIT else ("", "")
-    if seen.stash:
-        return "set aside", ""
-    if step.actor == NOBODY:
-        return "gone", ""
-    if not is_live(ctx, victim):
-        return quiet if is_knowing else ("lost", "left")
-    if is_knowing and victim == ctx.actor(step.actor).parent:
-        return quiet
-    if is_knowing and all(piece.added_by() for piece in pieces):
-        return "built on", ""
-    return "lost", "blamed" if step.how == SCRIPT else "destroyed" * (step.how != RESTORE)
-
-
-def loss_id(ctx: Context, call: OpenCall | None, victim: int = -1) -> str:
-    """What one call costs one writer is one loss, even if it takes several hooks to find all of it. With no victim it
-    is what an `undo` or a `restore` replaced, and the command can name it before the hook after it has saved it."""
-    seed = f"{call.number} {call.at}" if call else ctx.seed
-    return f"{zlib.crc32(f'{seed} {victim}'.encode()):08x}"
-
-
-class Damage:
-    """What one cause did to one writer's lines, in any number of files."""
-
-    def __init__(self, ctx: Context, seen: Sighting, victim: int) -> None:
-        self.loss = Loss(ctx.home, loss_id(ctx, seen.call, victim))
-        self.victim, self.doer, self.stash, self.checkout = (
-            victim,
-            ctx.actor(seen.step.actor),
-            seen.stash,
-            seen.file.checkout,
-        )
-        self.notes = ("", "")
-        self.files: list[tuple[File, int, dict[str, Content]]] = []
-        self.uncopied: list[str] = []
-
-    def add(self, seen: Sighting, pieces: Sequence[Piece], notes: tuple[str, str]) -> None:
-        self.notes = max(self.notes, notes, key=lambda notes: (bool(notes[1]), bool(notes[0])))
-        mended = seen.weave.mended(pieces, seen.step) if pieces else seen.before
-        lines = sum(len(lines_of(piece.text)) for piece in set(pieces) - set(seen.weave.strands[0]))
-        if seen.before[1].startswith(TOO_LARGE):
-            self.uncopied.append(seen.file.path)
-        else:
-            self.files.append(
-                (seen.known or seen.file, lines, {SAVED: seen.before, MENDED: mended, LEFT: seen.content})
-            )
-
-    def tell(self, ctx: Context) -> None:
-        victim, paths = ctx.actor(self.victim), [*self.loss.paths(), *self.uncopied]
-        lines = counted(sum(entry["lines"] for entry in self.loss.files) + len(self.uncopied), "line")
-        loss = self.loss.id * bool(self.loss.files)
-        for kind, reader, other in zip(self.notes, (victim, self.doer), (self.doer, victim)):
-            rest = f" No copy of {listed(self.uncopied, reader.cwd, 3)} could be kept." * bool(self.uncopied)
-            if kind:
-                ctx.tell(reader, kind, paths, other, lines=lines, loss=loss * (kind != "set aside"), rest=rest)
-        if self.stash and self.victim > 0:
-            ctx.ledger.put(Stashed(key=self.stash, actor=self.victim, checkout=self.checkout, loss=loss, at=ctx.now))
-
-
-def damages_in(ctx: Context, sightings: Iterable[Sighting]) -> list[Damage]:
-    damages: dict[str, Damage] = {}
-    for seen in sightings:
-        outcomes = {victim: outcome_for(ctx, seen, victim) for victim in seen.harmed}
-        outcomes.update({-1: ("", "")} if seen.step.how in (UNDO, RESTORE) and seen.step.tick else {})
-        for victim, notes in outcomes.items():
-            if notes:
-                name = loss_id(ctx, seen.call, victim)
-                damages[name] = damages.get(name) or Damage(ctx, seen, victim)
-                damages[name].add(seen, seen.harmed.get(victim, []), notes)
-    return list(damages.values())
-
-
-def store_weave(ctx: Context, seen: Sighting, tick: int) -> list[str]:
-    """Brings the file's row up to date, and returns the path of what it wrote. A weave is never changed in place, so
-    the row names a whole one at every moment. It is not synced: the file itself is the first copy."""
-    file, status = seen.file, seen.status
-    # A second write within the same tick of the disk's clock would leave the same stamp, so that one is not trusted.
-    file.stamp = stamp_of(status) + "?" * bool(status and abs(change_time(status) - ctx.disk_time) < 10**6)
-    file.digest, file.tick = digest_of(seen.content), seen.step.tick or file.tick or tick
-    file.permissions = stat.S_IMODE(status.st_mode) if status and seen.content[0] != LINK else file.permissions
-    file.is_new = file.is_new or bool(seen.content[0] and not seen.before[0])
-    if seen.is_stored and not seen.step.tick:
-        return []
-    if seen.step.tick:
-        seen.weave.renew(seen.step)
-    data = seen.weave.dumped() if seen.weave.pieces() else b""
-    file.weave, file.size = os.urandom(8).hex() * bool(data), len(data)
-    if ctx.ledger.read_only or not data:
-        ctx.unsaved[file.weave] = data
-        return []
-    os.makedirs(ctx.home + "/versions", 0o700, exist_ok=True)
-    write_private(f"{ctx.home}/versions/{file.weave}", data)
-    return [f"{ctx.home}/versions/{file.weave}"]
-
-
-def record_sighting(ctx: Context, seen: Sighting, tally: dict[int, list[int]], earlier: Sequence[Work]) -> None:
-    ledger, file, step = ctx.ledger, seen.file, seen.step
-    file.dirty, file.at = int(bool(tally)), ctx.now
-    keep = KEEP_WORK if tally and not file.private else KEEP if seen.harmed or tally else DAY
-    file.until = ctx.now + keep if seen.committed or step.tick else max(file.until, ctx.now + keep)
-    if seen.known and seen.known.weave != file.weave:
-        ledger.afterwards += copies_of(ctx, seen.known)
-    ledger.put(file)
-    known = {work.actor: work for work in earlier}
-    ledger.remove(*(work for work in earlier if work.actor not in tally))
-    for actor, (added, removed, matters) in tally.items():
-        work = known.get(actor) or Work(key=file.key, actor=actor, path=file.path, mark=file.tick, at=ctx.now)
-        work.at = ctx.now if actor == step.actor else work.at
-        vars(work).update(checkout=file.checkout, added=added, removed=removed, matters=matters, private=file.private)
-        ledger.put(work)
-    if step.actor:
-        record_write(ctx, seen)
-    if seen.intent and seen.intent.claims:
-        confirm_claim(ctx, seen.intent)
-    if seen.intent and seen.intent.later == ONCE and (seen.content[1] or not seen.content[0]):
-        ledger.remove(seen.intent)  # a background command has written it, and what comes later is someone else's
-    for claim in ledger.find(Claim, key=seen.source.key, manual=0) if seen.source else ():
-        ledger.put(Claim(**{**vars(claim), "key": file.key, "path": file.path}))
-    # A claim ends when its work is committed or taken back. One whose work a peer destroyed goes on.
-    done = {step.actor, *known} - set(tally) - (set(seen.harmed) - {step.actor}) - {NOBODY}
-    if not tally and any(seen.committed.values()):
-        ledger.drop(Claim, key=file.key, manual=0, confirmed=1)
-    elif done:
-        ledger.drop(Claim, key=file.key, actor=list(done), manual=0, confirmed=1)
-
-
-def record_write(ctx: Context, seen: Sighting) -> None:
-    file, step = seen.file, seen.step
-    view = ctx.ledger.one(View, key=file.key, actor=step.actor) or View(key=file.key, actor=step.actor, path=file.path)
-    view.wrote, view.at = step.tick, ctx.now
-    if step.how in (REPLACE, REMOVE) or (seen.known and view.digest == seen.known.digest and step.quotes):
-        view.seen, view.digest = step.tick, file.digest
-    ctx.ledger.put(view)
-    if seen.checkout and seen.intent and seen.intent.claims:
-        ctx.ledger.put(Authorship(key=seen.checkout.key(), actor=step.actor, mark=step.tick, at=ctx.now))
-
-
-def confirm_claim(ctx: Context, intent: Intent) -> None:
-    actor = ctx.actor(ctx.owner(intent.actor))
-    claim = ctx.ledger.one(Claim, key=intent.key, actor=actor.id)
-    if not claim or (claim.until <= ctx.now and claim.mark != intent.mark):
-        claim = Claim(key=intent.key, actor=actor.id, path=intent.path, mark=intent.mark, since=ctx.now)
-    claim.at, claim.until, claim.confirmed = ctx.now, max(claim.until, ctx.now + ctx.settings.ttl), 1
-    if actor.fate != "ended":
-        ctx.ledger.put(claim)
-
-
-def commits_of_peers(ctx: Context, sightings: Iterable[Sighting]) -> dict[tuple[int, int, str], list[str]]:
-    """For each writer, committer and commit, the files in which the one took in the lines of the other."""
-    found: dict[tuple[int, int, str], list[str]] = {}
-    for checkout, group in grouped(sightings, lambda seen: seen.checkout).items():
-        for name in {name for seen in group for name, writers in seen.committed.items() if writers - {NOBODY}}:
-            commit = ctx.git(checkout).text("rev-parse", name)
-            running = [call for call in ctx.ledger.find(OpenCall, checkout=checkout.root) if COMMIT in call.makes]
-            makers = ctx.ledger.find(Authorship, key="commit:" + commit) or running
-            maker = ctx.actor(sole_actor(ctx, (row.actor for row in makers)))
-            for seen in group if maker.id else ():
-                for writer in map(ctx.actor, seen.committed.get(name, ())):
-                    if writer.session != maker.session and not writer.fate:
-                        found.setdefault((writer.id, maker.id, commit[:7]), []).append(seen.file.path)
-    return found
-
-
-def record(ctx: Context, survey: Survey) -> bool:
-    """Writes the copies, and then lets the ledger name them. Returns False if another process got to a file first."""
-    ledger, sightings, written = ctx.ledger, survey.sightings, []
-    find_stashed(ctx, sightings)
-    damages, commits = damages_in(ctx, sightings), commits_of_peers(ctx, sightings)
-    tallies = [{actor: counts for actor, counts in seen.weave.tally().items() if actor} for seen in sightings]
-    try:
-        for damage in (damage for damage in damages if damage.files and not ledger.read_only):
-            cause = f"changed by {who(damage.doer)}" if damage.doer.id else "changed outside any session"
-            written += damage.loss.add(cause, damage.victim != NOBODY, damage.files)
-        for seen, tally in zip(sightings, tallies):
-            # A scratch file that was made and removed again leaves no copy behind.
-            is_spent = not (seen.content[0] or tally or any(outcome_for(ctx, seen, victim) for victim in seen.harmed))
-            if (
-                is_spent
-                and seen.step.tick
-                and seen.step.how != UNDO
-                and (seen.file.private or not seen.weave.content("head")[0])
-            ):
-                seen.weave = Weave(seen.content, seen.weave.found)
-            written += store_weave(ctx, seen, survey.tick)
-        with ledger:
-            files = ledger.files(seen.file.key for seen in sightings)
-            if any(vars(files.get(seen.file.key, Row())) != vars(seen.known or Row()) for seen in sightings):
-                return False
-            ledger.tick(
-                max([0, *(seen.file.tick for seen in sightings)]),
-                sum(len(seen.content[1]) for seen in sightings if seen.harmed or not seen.known),
-            )
-            work = ledger.by_key(Work, files)
-            for seen, tally in zip(sightings, tallies):
-                record_sighting(ctx, seen, tally, work.get(seen.file.key, ()))
-            for damage in damages:
-                damage.tell(ctx)
-            for (writer, maker, commit), paths in commits.items():
-                ctx.tell(ctx.actor(writer), "committed", paths, ctx.actor(maker), commit=commit)
-        written = []
-    finally:
-        for path in written:
-            remove_file(path)
-    for damage in (damage for damage in damages if any(damage.notes)):
-        ctx.log("lost", ctx.actor(damage.victim), f"{listed(damage.loss.paths(), '', 3)} saved as {damage.loss.id}")
-    return True
+                look.file.position, look.file.verified, look.file.private = position, 1, int(look.name in ignored)
+                look.is_stored = False
 
 
 def find_moves(ctx: Context, due: dict[str, str], files: dict[str, File]) -> dict[str, File]:
     """For each file that has appeared, the one with uncommitted work that it was before. A call may have said so;
     otherwise it is known by its content. Adds the new files that nobody named to `due`."""
-    gone = {key: files[key] for key in due if key in files and files[key].digest != ABSENT and not status_of(due[key])}
-    gone = {key: file for key, file in gone.items() if file.dirty}
+    gone = {k: f for k, f in files.items() if k in due and f.dirty and f.digest != ABSENT and not status_of(f.path)}
     if not gone:
         return {}
-    named = {intent.key: intent for rows in ctx.ledger.by_key(Intent, due, reads=0).values() for intent in rows}
-    fresh = {intent.key: intent.path for intent in ctx.ledger.find(Intent, stamp=ABSENT, reads=0)}
-    unexplained = (file for key, file in gone.items() if key not in named or named[key].how == MOVE)
-    for checkout in filter(None, {ctx.checkout(file.checkout) for file in unexplained}):
-        paths = (
-            f"{checkout.root}/{name}"
-            for name, letters in ctx.git(checkout).status("-uall").items()
-            if letters[0] in "?A"
-        )
-        fresh.update((key_of(path), path) for path in first(paths, MAX_FILES))
-    by_digest, followed = grouped(gone.values(), lambda file: file.digest), ctx.ledger.files(fresh)
-    sizes, moves = {digest.partition("-")[0] for digest in by_digest}, {}
-    for key, path in fresh.items():
-        if not os.path.lexists(path) or (key in followed and followed[key].digest != ABSENT):
-            continue
+    named = {key: intents[-1] for key, intents in ctx.ledger.by_key(Intent, due, reads=0).items()}
+    by_digest, moves = grouped(gone.values(), lambda file: file.digest), {}
+    sizes = {digest.partition("-")[0] for digest in by_digest}
+    unexplained = [file for key, file in gone.items() if named.get(key, Intent(how=MOVE)).how == MOVE]
+    for key, path in new_files(ctx, {file.checkout for file in unexplained}).items():
         alike = by_digest.get(digest_of(content_of(path)), []) if f"{size_of(path):x}" in sizes else []
         alike.sort(key=lambda file: os.path.basename(file.path) != os.path.basename(path))
-        said = [named[key].source] if key in named else []
-        if source := next((gone.pop(name) for name in said + [file.key for file in alike] if name in gone), None):
+        keys = [named.get(key, Intent()).source, *(file.key for file in alike)]
+        if source := next((gone.pop(name) for name in keys if name in gone), None):
             moves[key], due[key] = source, path
     return moves
 
 
-def is_outdated(ctx: Context, path: str, stamp: str, checkout: str, position: str) -> bool:
-    return stamp_of(status_of(path)) != stamp or position not in ("", ctx.position(checkout))
+def new_files(ctx: Context, roots: Iterable[str]) -> dict[str, str]:
+    """Those that open calls have made, and those in these checkouts that git does not know, unless already seen."""
+    paths = {intent.key: intent.path for intent in ctx.ledger.find(Intent, stamp=ABSENT, reads=0)}
+    for checkout in filter(None, map(ctx.checkout, roots)):
+        names = (name for name, letters in ctx.git(checkout).status("-uall").items() if letters[0] in "?A")
+        paths.update((key_of(f"{checkout.root}/{name}"), f"{checkout.root}/{name}") for name in first(names, MAX_FILES))
+    seen = {key for key, file in ctx.ledger.files(paths).items() if file.digest != ABSENT}
+    return {key: path for key, path in paths.items() if key not in seen and os.path.lexists(path)}
+
+
+# ======================================================================================================================
+# Harm: what a step cost the lines' writers, which copies that calls for, and who is told
+# ======================================================================================================================
+
+WHOLE_CALL = -1  # in place of a writer: all that an `undo` or a `restore` replaced, whoever wrote it
+IN_SILENCE = ("", "")  # a copy is kept, and neither the writer nor whoever did it gets a note
+
+
+def stash_holding(ctx: Context, looks: Iterable[Look]) -> dict[Look, str]:
+    """Work that the newest stash entry holds is set aside, and not lost."""
+    found = {}
+    for checkout, group in grouped((look for look in looks if look.harmed), lambda look: look.checkout).items():
+        for entry in checkout.stashes()[:1] if checkout else ():
+            names = {look.name for look in group}
+            tracked, untracked = (ctx.git(checkout).contents(commit, names) for commit in (entry, entry + "^3"))
+            for look in group:
+                held = untracked[look.name] if untracked[look.name] != (NO_FILE, b"") else tracked[look.name]
+                if held and held != look.weave.content("head") and (held == look.before or has_lost_lines(held, look)):
+                    found[look] = "stash:" + entry
+    return found
+
+
+def has_lost_lines(content: Content, look: Look) -> bool:
+    pieces = set(look.weave.strands[1]).intersection(itertools.chain(*look.harmed.values()))
+    lost = {essence(line) for piece in pieces if piece.was for line in lines_of(piece.text)}
+    return bool(lost) and lost <= set(map(essence, lines_of(content[1])))
+
+
+def notes_for(ctx: Context, look: Look, writer: int, is_stashed: bool) -> tuple[str, str] | None:
+    """The note for the writer whose lines a step hit, and the one for whoever did it. None if nothing was lost."""
+    step, pieces = look.step, look.harmed[writer]
+    has_seen = all(piece.undid and step.has_seen(piece.undid) for piece in pieces)
+    is_knowing = has_seen and step.actor and not step.removes
+    # A script's or git's text does not show which lines it hits, so those are kept even if they were the caller's to change.
+    allowed = IN_SILENCE if step.how in (SCRIPT, REVERT) else None
+    if writer == step.actor:
+        return allowed if writer else None
+    if writer == NOBODY and step.seen and not has_seen and step.how in (REPLACE, REMOVE):
+        return "", "outside"
+    if writer == NOBODY:
+        return allowed if is_knowing or step.how == EDIT else IN_SILENCE
+    if is_stashed:
+        return "set aside", ""
+    if step.actor == NOBODY:
+        return "gone", ""
+    if is_knowing and (writer == ctx.actor(step.actor).parent or not is_live(ctx, writer)):
+        return allowed
+    if not is_live(ctx, writer):
+        return "lost", "left"  # the first is for the day that it is resumed
+    if is_knowing and all(piece.added_by() for piece in pieces):
+        return "built on", ""
+    return "lost", {SCRIPT: "blamed", RESTORE: ""}.get(step.how, "destroyed")
+
+
+def loss_id(ctx: Context, call: OpenCall | None, writer: int) -> str:
+    """What one call costs one writer is one loss, even if it takes several hooks to find all of it. And a command in a
+    sandbox can name the loss that the hook after it will save."""
+    seed = f"{call.number} {call.at}" if call else ctx.seed
+    return f"{zlib.crc32(f'{seed} {writer}'.encode()):08x}"
+
+
+class Damage:
+    """What one cause did to one writer's lines, in any number of files."""
+
+    def __init__(self, ctx: Context, look: Look, writer: int, stash: str) -> None:
+        self.loss = Loss(ctx.home, loss_id(ctx, look.call, writer))
+        self.writer, self.doer = ctx.actor(writer), ctx.actor(look.step.actor)
+        self.stash, self.checkout = stash, look.file.checkout
+        self.notes = IN_SILENCE
+        self.files: list[tuple[File, int, dict[str, Content]]] = []
+        self.too_large: list[str] = []
+
+    def add(self, look: Look, notes: tuple[str, str]) -> None:
+        self.notes = max(self.notes, notes, key=lambda notes: (bool(notes[1]), bool(notes[0])))  # the graver
+        pieces = look.harmed.get(self.writer.id, [])
+        mended = look.weave.mended(pieces, look.step) if pieces else look.before
+        lines = sum(len(lines_of(piece.text)) for piece in set(pieces) - set(look.weave.strands[0]))
+        if look.before[1].startswith(TOO_LARGE):
+            self.too_large.append(look.file.path)
+        else:
+            versions = {SAVED: look.before, MENDED: mended, LEFT: look.content}
+            self.files.append((look.known or look.file, lines, versions))
+
+    def save(self) -> list[str]:
+        cause = f"changed by {who(self.doer)}" if self.doer.id else "changed outside any session"
+        return self.loss.add(cause, self.writer.id != NOBODY, self.files) if self.files else []
+
+    def tell(self, ctx: Context) -> None:
+        paths, loss = [*self.loss.paths(), *self.too_large], self.loss.id if self.loss.files else ""
+        lines = counted(sum(entry["lines"] for entry in self.loss.files) + len(self.too_large), "line")
+        for kind, reader, other in zip(self.notes, (self.writer, self.doer), (self.doer, self.writer)):
+            rest = f" No copy of {listed(self.too_large, reader.cwd, 3)} could be kept." if self.too_large else ""
+            if kind:
+                ctx.tell(reader, kind, paths, other, lines=lines, loss="" if kind == "set aside" else loss, rest=rest)
+        if self.stash and self.writer.id > NOBODY:
+            ctx.ledger.put(Stashed(key=self.stash, actor=self.writer.id, checkout=self.checkout, loss=loss, at=ctx.now))
+
+
+def damages_in(ctx: Context, looks: Sequence[Look]) -> list[Damage]:
+    damages: dict[str, Damage] = {}
+    stashes = stash_holding(ctx, looks)
+    for look in looks:
+        outcomes = {writer: notes_for(ctx, look, writer, look in stashes) for writer in look.harmed}
+        if look.step.how in (UNDO, RESTORE):
+            outcomes[WHOLE_CALL] = IN_SILENCE
+        for writer, notes in outcomes.items():
+            if notes:
+                name = loss_id(ctx, look.call, writer)
+                damages[name] = damages.get(name) or Damage(ctx, look, writer, stashes.get(look, ""))
+                damages[name].add(look, notes)
+    return list(damages.values())
+
+
+def commits_of_peers(ctx: Context, looks: Iterable[Look]) -> dict[tuple[Actor, Actor, str], list[str]]:
+    """For each writer, committer and commit, the files in which the one took in the lines of the other."""
+    found: dict[tuple[Actor, Actor, str], list[str]] = {}
+    for checkout, group in grouped(looks, lambda look: look.checkout).items():
+        for name in {name for look in group for name, writers in look.committed.items() if writers - {NOBODY}}:
+            commit = ctx.git(checkout).text("rev-parse", name)
+            running = [call for call in ctx.ledger.find(OpenCall, checkout=checkout.root) if COMMIT in call.makes]
+            makers = ctx.ledger.find(Authorship, key="commit:" + commit) or running
+            maker = ctx.actor(sole_actor(ctx, (row.actor for row in makers)))
+            for look in group if maker.id else ():
+                for writer in map(ctx.actor, look.committed.get(name, ())):
+                    if writer.session != maker.session and not writer.fate:
+                        found.setdefault((writer, maker, commit[:7]), []).append(look.file.path)
+    return found
+
+
+# ======================================================================================================================
+# Observing: the one way in which what was seen in files gets into the ledger
+# ======================================================================================================================
+
+BATCH_FILES, BATCH_SIZE = 200, 16 * MB  # that are recorded in one transaction
+TIME_TO_LOOK = 0.75  # seconds that must be left to begin a batch; what is not reached is looked at later
 
 
 def observe(ctx: Context, paths: dict[str, str], verify: Collection[str] = ()) -> bool:
     """Follows these files, given by key, and records what has happened to them. For those in `verify` it also makes
     sure of what is committed. Returns whether there was time and room for all: the rest keep their old weaves, so a
     later call finds the same."""
-    files = ctx.ledger.files(paths)
 
     def is_due(file: File | None) -> bool:
-        if not file or (file.key in verify and file.checkout and (ctx.is_command or not file.verified)):
+        if not file or (file.key in verify and (ctx.is_command or not file.verified)):
             return True
-        return is_outdated(
-            ctx, file.path, file.stamp, file.checkout, file.position * bool(file.dirty or file.key in verify)
-        )
+        position = file.position if file.dirty or file.key in verify else ""
+        return is_outdated(ctx, file.path, file.stamp, file.checkout, position)
 
+    files = ctx.ledger.files(paths)
     due = {key: path for key, path in paths.items() if is_due(files.get(key))}
     moves = find_moves(ctx, due, files)
     waiting = sorted(due, key=lambda key: key not in moves)  # a moved file takes its weave along before that is changed
@@ -6305,10 +6225,134 @@ def observe(ctx: Context, paths: dict[str, str], verify: Collection[str] = ()) -
     return not waiting
 
 
+def is_outdated(ctx: Context, path: str, stamp: str, checkout: str, position: str) -> bool:
+    return stamp_of(status_of(path)) != stamp or position not in ("", ctx.position(checkout))
+
+
 def look_over(ctx: Context, checkout: str | None = None, actor: int = 0, most: int = -1) -> dict[str, str]:
     """The followed files in a checkout, and those that an actor wrote last, that may have changed. One stat each."""
     rows = ctx.ledger.stamps(checkout, actor, most)
     return {key: path for key, path, stamp, root, position in rows if is_outdated(ctx, path, stamp, root, position)}
+
+
+def record(ctx: Context, survey: Survey) -> bool:
+    """Writes the copies, and then lets the ledger name them. Returns False if another process got to a file first."""
+    ledger, looks, written = ctx.ledger, survey.looks, []
+    damages, commits = damages_in(ctx, looks), commits_of_peers(ctx, looks)
+    saved = {path for damage in damages for path in (file.path for file, _, _ in damage.files)}
+    # To remove a private file is no work that anybody could commit.
+    tallies = [look.weave.tally() if look.content[0] or not look.file.private else {} for look in looks]
+    try:
+        for damage in () if ledger.read_only else damages:
+            written += damage.save()
+        for look, tally in zip(looks, tallies):
+            written += store_weave(ctx, look, survey.tick, is_needed=bool(tally) or look.file.path in saved)
+        with ledger:
+            files = ledger.files(look.file.key for look in looks)
+            if any(vars(files.get(look.file.key, Row())) != vars(look.known or Row()) for look in looks):
+                return False
+            grown = sum(look.file.size for look in looks if look.harmed or not look.known)
+            ledger.tick(max((look.file.tick for look in looks), default=0), grown)
+            work = ledger.by_key(Work, files)
+            for look, tally in zip(looks, tallies):
+                record_work(ctx, look, tally, work.get(look.file.key, ()))
+                record_write(ctx, look)
+                record_claims(ctx, look, set(tally), work.get(look.file.key, ()))
+            for damage in damages:
+                damage.tell(ctx)
+            for (writer, maker, commit), paths in commits.items():
+                ctx.tell(writer, "committed", paths, maker, commit=commit)
+        written = []
+    finally:
+        for path in written:
+            remove_file(path)
+    for damage in (damage for damage in damages if damage.notes != IN_SILENCE):
+        ctx.log("lost", damage.writer, f"{listed(damage.loss.paths(), '', 3)} saved as {damage.loss.id}")
+    return True
+
+
+def store_weave(ctx: Context, look: Look, tick: int, is_needed: bool) -> list[str]:
+    """Brings the file's row up to date, and returns the path of what it wrote. A weave is never changed in place, so
+    the row names a whole one at every moment. It is not synced: the file itself is the first copy."""
+    file, status, weave = look.file, look.status, look.weave
+    # A second write within the same tick of the disk's clock would leave the same stamp, so that one is not trusted.
+    is_racy = status and abs(change_time(status) - ctx.disk_time) < 10**6
+    file.stamp, file.digest = stamp_of(status) + "?" * bool(is_racy), digest_of(look.content)
+    file.tick = look.step.tick or file.tick or tick
+    file.is_new = file.is_new or bool(look.content[0] and not look.before[0])
+    if status and look.content[0] != LINK:
+        file.permissions = stat.S_IMODE(status.st_mode)
+    if look.step.tick:
+        weave.renew(look.step)
+    elif look.is_stored:
+        return []
+    # A file that is gone, and that neither git nor anybody's work needs, leaves no copy behind.
+    is_needed = is_needed or bool(look.content[0] or (weave.content("head")[0] and not file.private))
+    data = weave.dumped() if is_needed else b""
+    file.weave, file.size = os.urandom(8).hex() if data else "", len(data)
+    if ctx.ledger.read_only or not data:
+        ctx.unsaved[file.weave] = data
+        return []
+    os.makedirs(ctx.home + "/versions", 0o700, exist_ok=True)
+    write_private(f"{ctx.home}/versions/{file.weave}", data)
+    return [f"{ctx.home}/versions/{file.weave}"]
+
+
+def record_work(ctx: Context, look: Look, tally: dict[int, list[int]], earlier: Sequence[Work]) -> None:
+    ledger, file, known = ctx.ledger, look.file, {work.actor: work for work in earlier}
+    keep = KEEP_WORK if tally and not file.private else KEEP if look.harmed or tally else DAY
+    is_news = look.step.tick or any(look.committed.values())
+    file.dirty, file.at, file.until = int(bool(tally)), ctx.now, max(ctx.now + keep, 0 if is_news else file.until)
+    if look.known and look.known.weave != file.weave:
+        ledger.afterwards += copies_of(ctx, look.known)
+    ledger.put(file)
+    ledger.remove(*(work for work in earlier if work.actor not in tally))
+    for actor, (added, removed, matters) in tally.items():
+        work = known.get(actor) or Work(key=file.key, actor=actor, path=file.path, mark=file.tick, at=ctx.now)
+        work.at = ctx.now if actor == look.step.actor else work.at
+        vars(work).update(checkout=file.checkout, added=added, removed=removed, matters=matters, private=file.private)
+        ledger.put(work)
+
+
+def record_write(ctx: Context, look: Look) -> None:
+    file, step = look.file, look.step
+    if not step.actor:
+        return
+    view = ctx.ledger.one(View, key=file.key, actor=step.actor) or View(key=file.key, actor=step.actor, path=file.path)
+    view.wrote, view.at = step.tick, ctx.now
+    was_current = look.known and view.digest == look.known.digest
+    if step.how in (REPLACE, REMOVE) or (was_current and step.quotes):  # it knows the whole of this version
+        view.seen, view.digest = step.tick, file.digest
+    ctx.ledger.put(view)
+    if look.checkout and look.intent and look.intent.claims:
+        ctx.ledger.put(Authorship(key=look.checkout.key(), actor=step.actor, mark=step.tick, at=ctx.now))
+
+
+def record_claims(ctx: Context, look: Look, writers: set[int], earlier: Sequence[Work]) -> None:
+    """A claim begins with a write, moves with its file, and ends when its work is committed or taken back. One whose
+    work a peer destroyed goes on."""
+    ledger, file, intent = ctx.ledger, look.file, look.intent
+    if intent and intent.claims:
+        confirm_claim(ctx, intent)
+    if intent and intent.later == ONCE and (look.content[1] or not look.content[0]):
+        ledger.remove(intent)  # a background command has written it, and what comes later is someone else's
+    for claim in ledger.find(Claim, key=look.source.key, manual=0) if look.source else ():
+        ledger.put(Claim(**{**vars(claim), "key": file.key, "path": file.path}))
+    done = ({work.actor for work in earlier} - set(look.harmed) | {look.step.actor}) - writers - {NOBODY}
+    if not writers and any(look.committed.values()):
+        ledger.drop(Claim, key=file.key, manual=0, confirmed=1)
+    elif done:
+        ledger.drop(Claim, key=file.key, actor=list(done), manual=0, confirmed=1)
+
+
+def confirm_claim(ctx: Context, intent: Intent) -> None:
+    actor = ctx.actor(ctx.owner(intent.actor))
+    claim = ctx.ledger.one(Claim, key=intent.key, actor=actor.id)
+    if not claim or (claim.until <= ctx.now and claim.mark != intent.mark):
+        claim = Claim(key=intent.key, actor=actor.id, path=intent.path, mark=intent.mark, since=ctx.now)
+    claim.at, claim.until, claim.confirmed = ctx.now, max(claim.until, ctx.now + ctx.settings.ttl), 1
+    if actor.fate != "ended":
+        ctx.ledger.put(claim)
 
 
 def forget(ctx: Context, keys: Collection[str] | None) -> int:
@@ -6317,11 +6361,11 @@ def forget(ctx: Context, keys: Collection[str] | None) -> int:
     def is_chosen(path: str) -> bool:
         return keys is None or any(key in keys for key in keys_around(key_of(path)))
 
-    paths = set()
+    files = [file for file in ctx.ledger.find(File) if is_chosen(file.path)]
     with ctx.ledger:
-        for file in (file for file in ctx.ledger.find(File) if is_chosen(file.path)):
-            paths.add(file.path)
+        for file in ctx.ledger.files(file.key for file in files).values():
             drop_file(ctx, file)
+    paths = {file.path for file in files}
     for loss in all_losses(ctx.home):
         paths.update(filter(is_chosen, loss.paths()))
         loss.forget(is_chosen)
@@ -6403,23 +6447,22 @@ def stops_undone(ctx: Context, intent: Intent) -> list[Authorship]:
 
 
 def made_by(ctx: Context, call: OpenCall) -> Iterator[tuple[str, str]]:
-    """Key and checkout of the newest commits and stash entries that have no maker yet and came while the call ran."""
+    """Key and checkout of the commits and stash entries that came while the call ran and have no maker yet. If another
+    call may have made some of them, this one gets the newest, one for each of its commands."""
     for (kind, root), commands in grouped(json.loads(call.makes), lambda made: tuple(made[:2])).items():
-        checkout = ctx.checkout(root)
-        if checkout and kind == STASH:
-            new = itertools.takewhile(commands[0][2].__ne__, checkout.stashes())
+        checkout, before = ctx.checkout(root), commands[0][2]
+        if not checkout:
+            continue
+        if kind == STASH:
+            new = list(itertools.takewhile(before.__ne__, checkout.stashes()))
         else:
-            entries = log_entries(checkout.head_log, commands[0][2]) if checkout else []
-            new = itertools.takewhile(
-                bool, (commit for _, commit, text in entries[::-1] if re.match(MADE_BY_REFLOG, text))
-            )
-        keys = [f"{kind}:{commit}" for commit in first(new, MAX_COMMITS)]
+            new = [
+                new for _, new, text in log_entries(checkout.head_log, before)[::-1] if re.match(MADE_BY_REFLOG, text)
+            ]
+        keys = [f"{kind}:{commit}" for commit in new[:MAX_COMMITS]]
         known = ctx.ledger.by_key(Authorship, keys)
-        is_alone = all(other.number == call.number or kind not in other.makes for other in ctx.ledger.find(OpenCall))
-        yield from (
-            (key, root)
-            for key in first((k for k in keys if k not in known), MAX_COMMITS if is_alone else len(commands))
-        )
+        is_alone = sum(kind in other.makes for other in ctx.ledger.find(OpenCall)) == 1
+        yield from [(key, root) for key in keys if key not in known][: MAX_COMMITS if is_alone else len(commands)]
 
 
 def record_outcome(ctx: Context, call: OpenCall, intents: Sequence[Intent], failed: bool) -> None:
@@ -6430,7 +6473,7 @@ def record_outcome(ctx: Context, call: OpenCall, intents: Sequence[Intent], fail
         return
     with ledger:
         for intent in others:
-            if not ledger.one(Intent, call=call.number, key=intent.key, reads=intent.reads):
+            if not ledger.has(intent):
                 continue  # the same event came through another door
             ledger.remove(intent)
             if intent.reads and not (failed and intent.digest == ABSENT):
@@ -6449,76 +6492,66 @@ def finish_call(ctx: Context, call: OpenCall, reported: bool = False, failed: bo
     """With `reported`, the host has said that the call ran. Without, it may have been refused, and only the files that
     it named can tell. A command in the background stays open for the files that it has yet to write."""
     ledger, intents = ctx.ledger, ctx.ledger.find(Intent, call=call.number)
+    files = {intent.key: intent for intent in intents if is_file_key(intent.key) and not intent.reads}
+    stays_open = reported and call.background
     if reported or (call.unreported and not call.background):
         record_outcome(ctx, call, intents, failed)
     elif call.script and not call.ended:
         with ledger:
             ledger.update(call, script=0)
-    files = {intent.key: intent for intent in intents if is_file_key(intent.key) and not intent.reads}
-    followed = ledger.files(files)
-    paths = {
-        k: i.path
-        for k, i in files.items()
-        if k in followed or (i.claims and os.path.lexists(i.path) and i.stamp != stamp_of(status_of(i.path)))
-    }
-    ctx.finishing = call.number
-    is_complete = observe(ctx, {**(look_over(ctx, call.checkout, call.actor) if call.script else {}), **paths})
-    ctx.finishing = 0
-    if is_complete and (
-        shredded := {
-            key
-            for key in files
-            if files[key].shreds and (reported or key not in followed or not os.path.lexists(files[key].path))
-        }
-    ):
-        forget(ctx, shredded)
-    rivals = (
-        list(find_rivals(ctx, ctx.owner(call.actor), [key for key in paths if files[key].claims]))
-        if is_complete
-        else []
-    )
-    stays_open = reported and call.background
+    if not observe_writes(ctx, call, files):
+        with ledger:
+            ledger.update(call, ended=int(not stays_open))  # so that a later event finishes it
+        return
+    actor = ctx.owner(call.actor)
+    rivals = list(find_rivals(ctx, actor, [key for key, intent in files.items() if intent.claims]))
+    over = [intent for intent in intents if not (stays_open and intent.later and intent.key in files)]
     with ledger:
-        if not is_complete:
-            ledger.update(call, ended=int(not stays_open))
-            return
-        over = [intent for intent in intents if not (stays_open and intent.later and intent.key in files)]
-        for key in ledger.by_key(Claim, (intent.key for intent in over), actor=ctx.owner(call.actor), confirmed=0):
-            ledger.drop(Claim, key=key, actor=ctx.owner(call.actor), confirmed=0)
-        if stays_open:
-            ledger.remove(*over)
-        else:
-            ledger.drop(Intent, call=call.number)
-            ledger.remove(call)
+        unused = ledger.by_key(Claim, (intent.key for intent in over), actor=actor, confirmed=0).values()
+        ledger.remove(*itertools.chain(*unused), *over, *[call] * (not stays_open))
         if call.script and call.checkout:
-            ledger.put(
-                Script(actor=call.actor, checkout=call.checkout, began=call.began, ended=ctx.disk_time, at=ctx.now)
-            )
-        tell_of_rivals(ctx, ctx.actor(ctx.owner(call.actor)), rivals)
+            times = {"began": call.began, "ended": ctx.disk_time, "at": ctx.now}
+            ledger.put(Script(actor=call.actor, checkout=call.checkout, **times))
+        tell_of_rivals(ctx, ctx.actor(actor), rivals)
+
+
+def observe_writes(ctx: Context, call: OpenCall, files: dict[str, Intent]) -> bool:
+    """Looks at the files that a call named, and after a script at all that are followed there."""
+    followed = ctx.ledger.files(files)
+    changed = {key for key, intent in files.items() if intent.stamp != stamp_of(status_of(intent.path))}
+    paths = look_over(ctx, call.checkout, call.actor) if call.script else {}
+    # A file that was not worth following before it was removed is not afterwards.
+    paths.update({k: i.path for k, i in files.items() if k in followed or (k in changed and os.path.lexists(i.path))})
+    ctx.finishing = call.number
+    is_complete, ctx.finishing = observe(ctx, paths), 0
+    if shredded := {key for key in changed if files[key].shreds}:
+        forget(ctx, shredded)
+    return is_complete
 
 
 def find_rivals(ctx: Context, actor: int, keys: Sequence[str]) -> Iterator[tuple[str, File, File, int]]:
-    """Peers' files that are these in another worktree, or are new and have the number of one that is new too."""
-    for file in (file for file in ctx.ledger.files(keys[:SMALL_FOLDER]).values() if file.twin and file.dirty):
-        number = re.fullmatch(r"(.*[/ ]V?(?!\d{8}\D)\d{3,}[_-])[^\d/][^/]*", file.twin) if file.is_new else None
-        others = [
-            f for f in ctx.ledger.find(File, twin=starting(number[1]) if number else file.twin) if f.key != file.key
-        ]
-        observe(ctx, {other.key: other.path for other in others})
-        for other in others:
-            is_twin = other.twin == file.twin
-            rows = (
-                ctx.ledger.find(Work, key=other.key)
-                if is_twin
-                else ctx.ledger.find(View, key=other.key, wrote=Between(0))
-            )
-            writers = {ctx.owner(vars(row)["actor"]) for row in rows} - {actor, ctx.actor(actor).parent}
-            if is_twin or (
-                other.is_new
-                and os.path.exists(other.path)
-                and "/" not in other.twin[len(file.twin.rpartition("/")[0]) + 1 :]
-            ):
-                yield from (("twin" if is_twin else "number", file, other, w) for w in writers if is_live(ctx, w))
+    """The kind of note, the actor's file, a peer's file that will clash with it, and that peer."""
+    ledger, family = ctx.ledger, (actor, ctx.actor(actor).parent)
+    for file in (file for file in ledger.files(keys[:SMALL_FOLDER]).values() if file.twin and file.dirty):
+        twins = {other.key: other for other in ledger.find(File, twin=file.twin) if other.key != file.key}
+        observe(ctx, {key: other.path for key, other in twins.items()})
+        rivals = [("twin", other, work.actor) for other in twins.values() for work in ledger.find(Work, key=other.key)]
+        for other in same_number(ctx, file):
+            rivals += [
+                ("number", other, ctx.owner(v.actor)) for v in ledger.find(View, key=other.key, wrote=Between(0))
+            ]
+        yield from ((kind, file, other, by) for kind, other, by in rivals if by not in family and is_live(ctx, by))
+
+
+def same_number(ctx: Context, file: File) -> list[File]:
+    """Other new files in the same folder of any worktree whose names start like `0042_`. A date is no such number."""
+    number = re.fullmatch(r"(.*[/ ]V?(?!\d{8}\D)\d{3,}[_-])[^\d/][^/]*", file.twin) if file.is_new else None
+    others = ctx.ledger.find(File, twin=starting(number[1]), is_new=1) if number else []
+    return [
+        other
+        for other in others
+        if other.twin != file.twin and other.twin.count("/") == file.twin.count("/") and os.path.exists(other.path)
+    ]
 
 
 def tell_of_rivals(ctx: Context, reader: Actor, rivals: Iterable[tuple[str, File, File, int]]) -> None:
@@ -6580,7 +6613,7 @@ def tend_stashes(ctx: Context) -> None:
         is_lost = not is_back and row.verb in ("", "drop")
         kind = "stash gone" * is_lost if not taker.id else "stash dropped" if is_lost else "stash taken"
         with ctx.ledger:
-            if not ctx.ledger.one(Stashed, key=row.key, actor=row.actor):
+            if not ctx.ledger.has(row):
                 continue
             ctx.ledger.remove(row)
             ctx.ledger.drop(Note, actor=row.actor, kind="set aside")
@@ -6925,7 +6958,7 @@ def worth_following(ctx: Context, effects: Sequence[Effect]) -> dict[str, str]:
     for checkout, group in grouped(
         others[: named + SMALL_FOLDER], lambda e: ctx.checkout(os.path.dirname(e.path))
     ).items():
-        ignored = ctx.git(checkout).ignored(checkout.name_of(effect.path) for effect in group) if checkout else set()
+        ignored = ctx.git(checkout).ignored([checkout.name_of(effect.path) for effect in group]) if checkout else set()
         written.update({e.key: e.path for e in group if checkout and checkout.name_of(e.path) not in ignored})
     return written
 
@@ -7061,7 +7094,7 @@ def way_on(ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Seq
     if case == HEAD or (
         case in (DISCARD, REWRITE) and verb in ("stash", "switch", "pull", "merge", "rebase", "pr-checkout")
     ):
-        case = "worktree"
+        case = "own checkout"
     elif case == DISCARD:
         case = "hook" if verb in ("commit", "pre-commit", "lint-staged") else DISCARD if own else "not yours"
     elif case == HELD:
@@ -7302,29 +7335,33 @@ def unchecked_alert(call: Call, cause: str) -> list[str]:
 
 
 def on_after(ctx: Context, call: Call) -> Verdict:
-    ledger = ctx.ledger
     if TOOLS.get(call.tool) == READ and not call.failed:
-        start, count = (value if type(value) is int else None for value in map(call.input.get, ("offset", "limit")))
+        start, count = (value if type(value) is int else 0 for value in map(call.input.get, ("offset", "limit")))
         lines = range(start or 1, (start or 1) + (count or MB)) if start or count else None
         show(ctx, plan_of(call, ctx.settings, ctx.budget).reads, lines)
-    opened = ledger.one(OpenCall, session=call.session, id=call.id or call.fingerprint(), denial="")
-    if opened and call.detached and not opened.background:  # the host has moved it there, at a timeout or at a key
-        later = {effect.key: effect.later for effect in plan_of(call, ctx.settings, ctx.budget).effects.values()}
-        observe(ctx, look_over(ctx, opened.checkout, opened.actor))
-        with ledger:
-            ledger.update(opened, background=1, unreported=1, script=0)
-            for intent in ledger.find(Intent, call=opened.number, reads=0):
-                ledger.update(intent, later=later.get(intent.key, ONCE))
-    if opened:
+    if opened := ctx.ledger.one(OpenCall, session=call.session, id=call.id or call.fingerprint(), denial=""):
+        if call.detached and not opened.background:
+            detach(ctx, call, opened)
         finish_call(ctx, opened, reported=True, failed=call.failed)
     name = text_in(call.input, "name", "task_id")[:128]
-    if call.tool == DISMISS and not call.failed:  # a subagent that is stopped fires no event of its own
-        end_subagents(ctx, lambda child: child.agent in (name, call.task) or child.nickname == name != "")
-    elif call.tool == DELEGATE and call.task and name:
-        child = ledger.one(Actor, session=call.session, agent=call.task) or arrive(ctx, call, checked_id(call.task))
-        with ledger:
-            ledger.update(child, nickname=name)
+    if call.tool == DISMISS and name and not call.failed:  # a subagent that is stopped fires no event of its own
+        end_subagents(ctx, lambda child: child.agent in (name, call.task) or child.nickname == name)
+    elif call.tool == DELEGATE and name and call.task:
+        known = ctx.ledger.one(Actor, session=call.session, agent=call.task)
+        child = known or arrive(ctx, call, checked_id(call.task))
+        with ctx.ledger:
+            ctx.ledger.update(child, nickname=name)
     return Verdict()
+
+
+def detach(ctx: Context, call: Call, opened: OpenCall) -> None:
+    """The host has moved a running command to the background, at its timeout or at the user's key."""
+    later = {effect.key: effect.later for effect in plan_of(call, ctx.settings, ctx.budget).effects.values()}
+    observe(ctx, look_over(ctx, opened.checkout, opened.actor))  # while it still counts as a script
+    with ctx.ledger:
+        ctx.ledger.update(opened, background=1, unreported=1, script=0)
+        for intent in ctx.ledger.find(Intent, call=opened.number, reads=0):
+            ctx.ledger.update(intent, later=later.get(intent.key, ONCE))
 
 
 def on_prompt(ctx: Context, call: Call) -> Verdict:
@@ -7377,29 +7414,21 @@ def watch(ctx: Context, everything_too: bool) -> None:
         observe(ctx, {file.key: file.path for file in files if file.checkout not in busy})
 
 
+def is_free(ctx: Context, denial: Warned) -> bool:
+    """A denial over a live peer's uncommitted lines lasts as long as they do, and any other as long as the claim."""
+    has_lines = any(is_live(ctx, work.actor) for work in ctx.ledger.find(Work, key=denial.key, mark=denial.mark))
+    return not has_lines and not any(is_beneath(denial.key, claim.key) for claim in blockers(ctx, [denial.key]))
+
+
 def notice_endings(ctx: Context) -> None:
     """Of the caller's claims made by hand, and of the claims that it was denied for."""
     ledger, me = ctx.ledger, ctx.me
     lapsed = ledger.find(Claim, actor=me.id, manual=1, until=Between(high=ctx.now))
-    waiting = ledger.find(Warned, most=MAX_NAMED, actor=me.id, waiting=1)
-    # A denial over a live peer's uncommitted lines lasts as long as they do.
-    lines = {
-        key
-        for key, rows in ledger.by_key(Work, (row.key for row in waiting)).items()
-        for work in rows
-        for row in waiting
-        if (work.key, work.mark) == (row.key, row.mark) and is_live(ctx, work.actor)
-    }
-    free = [
-        row
-        for row in waiting
-        if row.key not in lines and not any(is_beneath(row.key, c.key) for c in blockers(ctx, [row.key]))
-    ]
+    free = [row for row in ledger.find(Warned, most=MAX_NAMED, actor=me.id, waiting=1) if is_free(ctx, row)]
     if not lapsed and not free:
         return
     with ledger:
-        lapsed = [claim for claim in lapsed if ledger.one(Claim, key=claim.key, actor=me.id)]
-        free = [row for row in free if ledger.one(Warned, actor=me.id, key=row.key, reason=row.reason, mark=row.mark)]
+        lapsed, free = list(filter(ledger.has, lapsed)), list(filter(ledger.has, free))  # unless another door was first
         ledger.remove(*lapsed, *free)
         wanted = [row.path for row in free if not ledger.one(Claim, key=row.key, actor=me.id)]
         for kind, paths in ("lapsed", [claim.path for claim in lapsed]), ("free", wanted):
@@ -7669,11 +7698,12 @@ QUIET_TEST = '[ -e "${COLLISION_GUARD_HOME:-${XDG_STATE_HOME:-$HOME/.local/state
 
 
 # Imported, the file is compiled once; run as a script, it would be compiled for every call. If the import fails, as on
-# bytecode that a full disk cut short, the source is run after all, and deletes that bytecode. It holds no quotes, which
-# each shell treats in its own way. Its arguments are `hook`, the host and the file.
+# bytecode that a full disk cut short, the source is run after all, and deletes that bytecode. It always exits 0, and holds no
+# quotes, which each shell treats in its own way. Its arguments are `hook`, the host and the file.
 HOOK_CODE = (
-    "import gc,os,sys;gc.disable();__file__=sys.argv[3];sys.path.append(os.path.dirname(__file__));"
-    "sys.excepthook=lambda*_:sys.exit(os.path.isfile(__file__)and(exec(os.read(os.open(__file__,0),1<<24),globals())));"
+    "import atexit,gc,os,sys;atexit.register(os._exit,0);gc.disable();"
+    "__file__=sys.argv[3];sys.path.append(os.path.dirname(__file__));"
+    "sys.excepthook=lambda*_:exec(os.read(os.open(__file__,0),1<<24),globals());"
     "import collision_guard;collision_guard.hook(sys.argv[2])"
 )
 GONE = "Collision Guard is off: its file or its Python has moved. Run its install command again."
@@ -7965,7 +7995,7 @@ SELFTEST = (
     ("a git sweep with nothing at stake passes", "one", "Bash", "git stash", ""),
     ("a session's end passes", "two", "", "", ""),
     ("a stale copy is denied", "one", "Write", "pay.py", '"deny".*have not read'),
-    ("an ended session holds nothing", "four", "Write", "cart.py", ""),
+    ("an ended session holds nothing", "four", "Write", "cart.py", '^(?!.*"deny").*ended session left'),
 )
 
 
@@ -8660,7 +8690,7 @@ def rewrite_files(
     ctx.finishing = call.number
     if observe(ctx, paths) and not request.call:
         finish_call(ctx, call)
-    return done, problem, loss_id(ctx, call) * bool(done and is_saved)
+    return done, problem, loss_id(ctx, call, WHOLE_CALL) * bool(done and is_saved)
 
 
 def report(lines: Iterable[str], problem: str) -> str:
