@@ -109,6 +109,12 @@ NOT_RUN = [
     ("python -c \"open('a.txt', 'w')\"", "replace a.txt"),
     ("@'\nopen('a.txt', 'w')\n'@ | python -", "replace a.txt"),
     ("Invoke-WebRequest https://example.invalid -OutFile a.txt", "replace a.txt"),
+    ("npx.cmd prettier --write web\\ui.js", "edit web/ui.js"),
+    ("npm.cmd install left-pad", "edit package.json package-lock.json"),
+    ("cmd /c del /q src\\db.py", "remove src/db.py"),
+    ('cmd.exe /c "rd /s /q src\\gen"', "remove src/gen/api.py"),
+    ("powershell -NoProfile -Command 'Remove-Item a.txt'", "remove a.txt"),
+    ("cmd /c dir /s src", ""),
     ("ruff format --check .", ""),
     ("Remove-Item $unknown", ""),
     ('Remove-Item -Recurse "$unknown/src"', ""),
@@ -122,6 +128,18 @@ NOT_RUN = [
     ("docker stop web", "stop service:web"),
     ("Stop-Service web -WhatIf", ""),
     ("Get-Service web", ""),
+]
+
+# What these change, their text does not tell.
+OBSERVED = [
+    "Remove-Item $unknown",
+    "Set-Content $unknown x",
+    "Set-Location $unknown; Remove-Item a.txt",
+    "Get-ChildItem logs | Remove-Item",
+    "Remove-Item logs/* -Exclude 1.log",
+    "foreach ($f in 'a.txt', 'b.txt') { Remove-Item $f }",
+    "function Drop { Remove-Item a.txt }; Drop",
+    ".\\tidy.ps1",
 ]
 
 READS = [

@@ -35,6 +35,12 @@ TREE = {
     "fix.diff": FIX,
     "../home/.rc": "old\n",
 }
+MANIFESTS = (
+    "package.json package-lock.json site/package.json site/pnpm-lock.yaml site/part/package.json admin/package.json "
+    "admin/yarn.lock edge/package.json edge/bun.lock pyproject.toml uv.lock jobs/pyproject.toml jobs/poetry.lock "
+    "crate/Cargo.lock svc/go.mod svc/go.sum Gemfile Gemfile.lock"
+)
+TREE.update(dict.fromkeys(MANIFESTS.split(), "{}\n"))
 PACKED = {"src/app.py": b"packed\n", "src/db.py": b"packed\n"}
 
 
@@ -58,8 +64,9 @@ class Project:
                 zipped.writestr(name, data)
 
     def enter(self, monkeypatch):
-        for name in [name for name in os.environ if name.startswith("COLLISION_GUARD_")]:
-            monkeypatch.delenv(name)
+        for name in list(os.environ):
+            if name.startswith("COLLISION_GUARD_") or name in ("SHELL", "CLAUDE_CODE_SHELL"):
+                monkeypatch.delenv(name)
         for name in ("HOME", "USERPROFILE", "LOCALAPPDATA", "XDG_STATE_HOME"):
             monkeypatch.setenv(name, str(self.home))
         return self
@@ -70,9 +77,7 @@ class Project:
     def plan(self, tool, given, budget=None):
         call = guard.Call("claude", guard.BEFORE, "session", self.root.as_posix())
         call.tool, call.input = tool, given
-        plan = guard.Plan(guard.Settings(), budget or guard.Budget(3600))
-        guard.read_call(call, plan)
-        return plan
+        return guard.plan_of(call, guard.Settings(), budget or guard.Budget(3600))
 
     def writes(self, plan):
         """Each resource with what is done to it. A sweep stands for the files that it reaches."""
@@ -81,7 +86,7 @@ class Project:
             for name in guard.files_beneath(sweep.path, plan.budget):
                 if sweep.covers(name):
                     found[self.name(f"{sweep.path}/{name}")] = sweep.how
-        found.update({self.name(e.path): e.how for e in plan.effects.values() if e.row == guard.HELD})
+        found.update({self.name(e.path): e.how for e in plan.effects.values() if e.rule == guard.HELD})
         return found
 
     def reads(self, plan):
@@ -110,6 +115,11 @@ def expected(text):
     """`edit a b; remove 'c d'` as a dictionary like that of `Project.writes`."""
     clauses = [shlex.split(clause) for clause in text.split(";") if clause]
     return {name: how for how, *names in clauses for name in names}
+
+
+def is_observed(plan):
+    """Whether the guard will look at the files afterwards, for writes that the text did not tell."""
+    return plan.script_folder is not None or bool(plan.git)
 
 
 def label(value):

@@ -267,9 +267,10 @@ def test_a_file_with_any_name_is_guarded_and_restored(world, pair, name):
         pytest.skip("this volume refuses such a name")
     holder.write(name, "precious words\n")
     assert other.bash("git clean -f", run=False).denial
-    lines = other.write(name).denial.split("\n")
-    assert 3 <= len(lines) <= 4 and all(line.isprintable() for line in lines)
-    assert not other.retry().denial
+    lines, retry = other.write(name).denial.split("\n"), other.retry
+    holder.write("plain.txt")
+    assert len(lines) == len(other.write("plain.txt").denial.split("\n")) and all(map(str.isprintable, lines))
+    assert not retry().denial
     holder.read(PAY)
     for words in (["status"], ["status", "--json"], ["log"], ["restore"], ["restore", restore_id(holder.heard)]):
         done = world.guard(*words)

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 from claude_code import readme_settings
-from world import PAY, PROJECT
+from world import PAY, PROJECT, PWSH
 
 import collision_guard as guard
 
@@ -303,11 +303,11 @@ class Copy:
         self.python.symlink_to(os.path.realpath(sys.executable))
         subprocess.run([self.python, self.script, "install", "--host", host], env=w.env, check=True)
 
-    def write_to_pay(self):
+    def write_to_pay(self, event=None, session="copy"):
         """The hook's reply. No Python is on its PATH."""
-        w, event = self.world, BEFORE[self.host]
+        w, event = self.world, event or BEFORE[self.host]
         tool = "run_shell_command" if self.host == "gemini" else "Bash"
-        payload = {"hook_event_name": event, "session_id": "copy", "cwd": str(w.root), "tool_name": tool}
+        payload = {"hook_event_name": event, "session_id": session, "cwd": str(w.root), "tool_name": tool}
         done = subprocess.run(
             ["/bin/sh", "-c", loaded(w.home / FILES[self.host])["hooks"][event][0]["hooks"][0]["command"]],
             input=json.dumps({**payload, "tool_input": {"command": f"echo x >> {PAY}"}}).encode(),
@@ -365,3 +365,101 @@ def test_a_renamed_file_refuses_to_wire_hooks_that_could_not_import_it(w):
     done = subprocess.run([sys.executable, script, "install"], env=w.env, capture_output=True, text=True)
     assert done.returncode == 1 and "must be named collision_guard.py" in done.stderr
     assert not (w.home / ".claude").exists()
+
+
+@posix_only
+@pytest.mark.parametrize("host", ["claude", "gemini"])
+@pytest.mark.parametrize("part", ["script", "python"])
+def test_the_person_is_told_at_the_start_that_the_file_or_its_python_has_gone(w, host, part):
+    copy = Copy(w, host)
+    assert copy.write_to_pay("SessionStart") == ""
+    getattr(copy, part).unlink()
+    assert "install" in json.loads(copy.write_to_pay("SessionStart"))["systemMessage"]
+
+
+@posix_only
+@pytest.mark.parametrize(("host", "size"), [("claude", 0), ("claude", 16), ("claude", 5000), ("gemini", 5000)])
+def test_bytecode_that_was_cut_short_is_replaced_unaided(w, host, size):
+    copy = Copy(w, host)
+    w.session().edit(PAY)
+    copy.write_to_pay()
+    (bytecode,) = copy.script.parent.rglob("*.pyc")
+    whole = bytecode.stat().st_size
+    os.truncate(bytecode, size)
+    assert "stopped this call" in copy.write_to_pay(session="second")
+    assert "stopped this call" in copy.write_to_pay(session="third")
+    assert bytecode.stat().st_size == whole
+
+
+@posix_only
+@each_host
+@pytest.mark.parametrize("shell", ["sh", "pwsh"])
+def test_project_settings_work_in_another_clone_and_fail_open_there(w, host, shell):
+    if shell == "pwsh" and not PWSH:
+        pytest.skip("pwsh is not on PATH, and PWSH does not name it")
+    (w.root / "our tools").mkdir()
+    script = shutil.copy(PROJECT / "collision_guard.py", w.root / "our tools")
+    words = [sys.executable, script, "install", "--host", host, "--scope", "project"]
+    subprocess.run(words, cwd=w.root, env=w.env, check=True, capture_output=True)
+    w.sh("git add . && git commit -qm guard && git clone -q . '../their clone' && rm -r 'our tools'")
+    clone, event = w.folder / "their clone", BEFORE[host]
+    text = (clone / FILES[host]).read_text(encoding="utf-8")
+    assert str(w.root) not in text and sys.executable not in text
+    w.session(clone).edit(PAY)
+
+    def reply():
+        start = ["/bin/sh", "-c"] if shell == "sh" else [PWSH, "-NoProfile", "-NonInteractive", "-Command"]
+        call = {"hook_event_name": event, "session_id": "theirs", "cwd": str(clone), "tool_input": {"file_path": PAY}}
+        env = {"COLLISION_GUARD_PYTHON": sys.executable, "POWERSHELL_TELEMETRY_OPTOUT": "1"}
+        done = subprocess.run(
+            [*start, json.loads(text)["hooks"][event][0]["hooks"][0]["command"]],
+            input=json.dumps({**call, "tool_name": "write_file" if host == "gemini" else "Write"}).encode(),
+            cwd=clone / "src",
+            env={**w.env, **env, **({} if host == "codex" else {"CLAUDE_PROJECT_DIR": str(clone)})},
+            capture_output=True,
+        )
+        assert (done.returncode, done.stderr) == (0, b"")
+        return done.stdout
+
+    assert b"stopped this call" in reply()
+    shutil.rmtree(clone / "our tools")
+    assert reply() == b""
+
+
+COMMENTED = {
+    "no hooks": '// mine\n{\n  // the look\n  "theme": "dark", /* or light */\n  "url": "http://x/*y*/" // last\n}\n',
+    "some hooks": '{\n  "a": {"hooks": 1}, // inner\n  "hooks": { // lint\n    "BeforeTool": [] /* none */\n  }\n}\n',
+    "hooks in a comment": '{\n  // "hooks": {"x": [\n  "theme": "dark"\n}\n',
+    "an empty object": "{ /* nothing yet */ }\n",
+    "only a comment": "// nothing yet\n",
+    "a comment with no line end": '{"theme": "dark"} // end',
+}
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"], ids=["LF", "CRLF"])
+@pytest.mark.parametrize("shape", COMMENTED)
+def test_the_comments_in_geminis_settings_are_kept(w, shape, line_end):
+    comment = r"(?<!:)//[^\r\n]*|/\* .*? \*/"
+
+    def parts():
+        text = path.read_bytes().decode()
+        assert line_end == "\n" or "\n" not in text.replace("\r\n", "") or "\n" not in COMMENTED[shape]
+        value = json.loads(re.sub(comment, "", text).strip() or "{}")
+        return re.findall(comment, text), value.pop("hooks", {}), value
+
+    path = given(w, COMMENTED[shape].replace("\n", line_end).encode(), "gemini")
+    comments, hooks, rest = parts()
+    block = json.loads(succeed(w, "install", "--host", "gemini", "--print"))["hooks"]
+    succeed(w, "install", "--host", "gemini")
+    assert parts() == (comments, block, rest)
+    assert "already" in succeed(w, "install", "--host", "gemini")
+    succeed(w, "uninstall", "--host", "gemini")
+    assert parts()[::2] == (comments, rest)
+    assert not any(parts()[1].values()) and set(parts()[1]) <= set(hooks)
+
+
+def test_a_mistake_among_geminis_comments_is_named_by_its_line(w):
+    text = b'/* one\n two */\n{\n  "a": 1 // three\n  "b": 2\n}'
+    path = given(w, text, "gemini")
+    assert "line 5" in refused(w, "install", "--host", "gemini")
+    assert path.read_bytes() == text

@@ -170,8 +170,6 @@ def test_arguments_of_any_type_are_read_or_passed_unchecked(project):
         tool, given = dice.choice(rows)[0], {name: dice.choice(values) for name in names}
         try:
             project.plan("mcp__" + tool, given)
-        except guard.Unchecked:
-            pass
         except Exception as error:
             faults.setdefault(repr(error)[:40], ascii((tool, given))[:300])
     assert faults == {}

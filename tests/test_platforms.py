@@ -4,9 +4,11 @@ No output here was recorded on those systems: it is model-written, and was not c
 """
 
 import ctypes
+import fnmatch
 import json
 import ntpath
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,9 +48,11 @@ def windows(monkeypatch, tmp_path):
     monkeypatch.setattr(guard, "os", types.SimpleNamespace(**names))
     monkeypatch.setattr(guard, "WINDOWS", True)
     monkeypatch.setattr(guard, "MACOS", False)
+    monkeypatch.setattr(fnmatch, "os", guard.os)
     for name in [name for name in os.environ if name.startswith(("COLLISION_GUARD_", "CLAUDE_", "PLUGIN_"))]:
         monkeypatch.delenv(name)
-    monkeypatch.delenv("HOME", raising=False)
+    for name in "HOME", "SHELL":
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("USERPROFILE", r"C:\Users\Dev")
     monkeypatch.setenv("LOCALAPPDATA", r"C:\Users\Dev\AppData\Local")
 
@@ -61,8 +65,9 @@ def macos(monkeypatch):
 
 def keys_written(tool, given, host="claude", cwd=SHOP, **more):
     payload = {"hook_event_name": "BeforeTool" if host == "gemini" else "PreToolUse", "session_id": "one", "cwd": cwd}
-    plan = guard.Plan(guard.Settings(), guard.Budget(60))
-    guard.read_call(guard.call_from({**payload, "tool_name": tool, "tool_input": given, **more}, host), plan)
+    call = guard.call_from({**payload, "tool_name": tool, "tool_input": given, **more}, host)
+    plan = guard.plan_of(call, guard.Settings(), guard.Budget(60))
+    assert plan.problems == []
     return {effect.key for effect in plan.effects.values()}
 
 
@@ -107,6 +112,13 @@ def test_windows_spellings_of_a_share_have_one_key(windows, path):
         ("claude", "PowerShell", r"cd C:\Users\Dev\Shop\src; 'x' | Out-File PAY.PY"),
         ("claude", "PowerShell", r"Remove-Item $env:USERPROFILE\Shop\src\pay.py"),
         ("claude", "PowerShell", r"Remove-Item $HOME\Shop\src\pay.py"),
+        ("claude", "PowerShell", r"Remove-Item src\*.PY"),
+        ("claude", "PowerShell", r"cmd /c del /q SRC\pay.py"),
+        ("claude", "Bash", r"cmd //c 'del src\pay.py'"),
+        ("claude", "Bash", r"powershell.exe -Command 'Clear-Content src\pay.py'"),
+        ("claude", "PowerShell", r"npx.cmd prettier --write src\pay.py"),
+        ("claude", "PowerShell", r"NPX.CMD prettier --write src\pay.py"),
+        ("claude", "Bash", 't=$(mktemp); sort src/pay.py > "$t"; mv "$t" src/pay.py'),
         ("codex", "Bash", r"Add-Content src\pay.py x"),
         ("gemini", "run_shell_command", r"del src\pay.py"),
     ],
@@ -212,7 +224,7 @@ def test_windows_liveness(kernel):
 
 
 def test_the_server_on_windows_looks_past_the_launcher_for_its_session(kernel):
-    assert [process.pid for process in guard.ancestors()] == [200, 100, 4]
+    assert [process.pid for process in guard.lineage(200)] == [200, 100, 4]
     assert guard.Server().pid == 100
 
 
@@ -220,7 +232,12 @@ def test_install_on_windows_records_the_interpreter_and_gives_claude_code_no_she
     monkeypatch.setattr(sys, "executable", r"C:\Program Files\Python\python.exe")
     monkeypatch.setattr(guard, "__file__", r"C:\Users\Zoë O'Neil\collision_guard.py")
     for host in "claude", "codex", "gemini":
-        hooks = [hook for groups in guard.hook_block(host).values() for group in groups for hook in group["hooks"]]
+        hooks = [
+            hook
+            for groups in guard.hook_block(host, guard.__file__).values()
+            for group in groups
+            for hook in group["hooks"]
+        ]
         assert all(sys.executable in hook["command"] and guard.is_ours(hook) for hook in hooks)
         assert all(("args" in hook) == (host == "claude") for hook in hooks)  # Codex drops `args`
     assert guard.settings_path("codex", "user").replace("\\", "/") == "C:/Users/Dev/.codex/hooks.json"
@@ -230,7 +247,8 @@ def test_the_windows_hook_has_no_double_quote_for_windows_powershell_to_drop(win
     """Version 5.1 passes an argument's double quotes on to a program unescaped."""
     monkeypatch.setattr(sys, "executable", r"C:\Python\python.exe")
     monkeypatch.setattr(guard, "__file__", r"C:\Users\Zoë O'Neil\collision_guard.py")
-    assert '"' not in guard.hook_handler("gemini")["command"]
+    arguments = re.findall(r"""'(?:[^']|'')*'|"[^"]*"|\S+""", guard.hook_handler("gemini", guard.__file__)["command"])
+    assert not any('"' in argument[1:-1] or "$" in argument for argument in arguments)
 
 
 def windows_handler(w, monkeypatch, host):
@@ -240,8 +258,7 @@ def windows_handler(w, monkeypatch, host):
     shutil.copy(guard.__file__, script)
     with monkeypatch.context() as patch:
         patch.setattr(guard, "WINDOWS", True)
-        patch.setattr(guard, "__file__", str(script))
-        return guard.hook_handler(host), script
+        return guard.hook_handler(host, str(script)), script
 
 
 def write_to_a_held_file(w, command, event="PreToolUse", tool="Write", name=PAY, **env):

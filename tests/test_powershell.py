@@ -7,8 +7,8 @@ import shutil
 import subprocess
 
 import pytest
-from powershell_rows import NOT_RUN, READS, ROWS
-from reading import Project, expected, label
+from powershell_rows import NOT_RUN, OBSERVED, READS, ROWS
+from reading import Project, expected, is_observed, label
 from world import CART, PAY, PWSH
 
 # One process runs every row, since starting it takes far longer than a row does. It answers each line with a line.
@@ -65,6 +65,12 @@ def writes(project, command):
 @pytest.mark.parametrize(("command", "does"), ROWS + NOT_RUN, ids=label)
 def test_what_a_command_writes(project, command, does):
     assert writes(project, command) == expected(does)
+
+
+@pytest.mark.parametrize("command", OBSERVED, ids=label)
+def test_a_write_that_is_not_predicted_is_observed(project, command):
+    plan = project.plan("PowerShell", {"command": command})
+    assert (project.writes(plan), is_observed(plan)) == ({}, True)
 
 
 @pytest.mark.parametrize(("command", "names"), READS, ids=label)

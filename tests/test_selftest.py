@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 
@@ -15,7 +16,7 @@ ENTRY = 'if __name__ == "__main__":'
 # A name in the guard, what is put in its place, and the check that must then fail.
 BREAKAGES = {
     "silent": ("reply_for", "lambda *_: ''", "a write to a held file is denied"),
-    "denies all": ("check", "lambda *_: Verdict('no')", "a first write passes"),
+    "denies all": ("check", "lambda *_: 'no'", "a first write passes"),
     "crashes": ("handle", "lambda *_: 1 / 0", "ZeroDivisionError"),
     "exits 2": ("hook", "lambda *_: os._exit(2)", "exit code 2"),
     "reads no shell": ("read_command", "lambda *_: None", "a shell write to a held file is denied"),
@@ -41,6 +42,10 @@ def selftest(w, script=PROJECT / "collision_guard.py", **env):
     return subprocess.run(command, cwd=w.root, env={**w.env, **env}, capture_output=True, encoding="utf-8")
 
 
+def failures(done):
+    return [line for line in done.stdout.splitlines() if line.startswith("FAIL")]
+
+
 def test_it_passes_with_the_file_copied_alone_and_leaves_nothing_behind(w):
     scratch = w.folder / "tmp"
     scratch.mkdir()
@@ -48,7 +53,9 @@ def test_it_passes_with_the_file_copied_alone_and_leaves_nothing_behind(w):
     assert (done.returncode, done.stderr) == (0, "")
     assert "Self-test passed" in done.stdout and "FAIL" not in done.stdout and "skip" not in done.stdout
     assert "Nowhere yet" in done.stdout and "None yet" in done.stdout
-    assert os.listdir(scratch) == [] and os.listdir(w.home) == []
+    assert os.listdir(scratch) == []
+    assert all(w.state in path.parents for path in w.home.rglob("*") if path.is_file())
+    assert json.loads(w.guard("status", "--json", "--all").stdout)["sessions"] == []
     assert w.sh("git status --porcelain").stdout == ""
 
 
@@ -58,7 +65,7 @@ def test_it_fails_when_the_guard_is_broken(w, breakage):
     assert callable(getattr(guard, name))
     done = selftest(w, alone(w, f"{name} = {stand_in}"))
     assert done.returncode == 1 and "FAILED" in done.stdout and "Self-test passed" not in done.stdout
-    assert any(line.startswith("FAIL") and check in line for line in done.stdout.splitlines()), done.stdout
+    assert any(check in line for line in failures(done)), done.stdout
 
 
 def test_the_persons_settings_do_not_sway_it_but_are_named(w):
@@ -94,7 +101,7 @@ def test_it_says_how_the_guard_is_wired_and_when_each_hook_last_ran(w):
     w.later(20)
     done = w.guard("selftest")
     wired, _, ran = done.stdout.partition("Wired:")[2].partition("Real hooks last ran:")
-    assert done.returncode == 0
+    assert done.returncode == 1 and ["disableAllHooks" in line for line in failures(done)] == [True]
     for words in "Claude Code: as a plugin", "Codex: by hand", "Gemini CLI: by hand", "disableAllHooks", "line 3":
         assert words in wired
     assert "Claude Code, server hooks" in ran and "before" in ran and "minutes ago" in ran and "Codex" not in ran
@@ -104,3 +111,46 @@ def test_a_disabled_plugin_is_not_called_wired(w):
     (w.home / ".claude").mkdir()
     (w.home / ".claude/settings.json").write_text('{"enabledPlugins": {"collision-guard@collision-guard": false}}')
     assert "Nowhere yet" in selftest(w).stdout
+
+
+def only_failure(done):
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    (line,) = failures(done)
+    return line
+
+
+def test_it_fails_when_the_state_folder_cannot_be_used(w):
+    line = only_failure(selftest(w, COLLISION_GUARD_HOME=str(w.root / "README.md/state")))
+    assert "README.md/state" in line and "COLLISION_GUARD_HOME" in line
+
+
+def test_it_fails_for_the_ledger_of_a_newer_release_and_leaves_it_alone(w):
+    assert w.guard("claim", PAY).returncode == 0
+    (path,) = (path for path in w.state.iterdir() if path.is_file() and path.read_bytes().startswith(b"SQLite"))
+    ledger = sqlite3.connect(path)
+    ledger.execute("PRAGMA user_version = 999")
+    ledger.close()
+    before = path.read_bytes()
+    assert "newer release" in only_failure(selftest(w))
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(("host", "scope"), [("claude", "user"), ("codex", "user"), ("gemini", "project")])
+def test_it_fails_when_the_wired_file_has_moved(w, host, scope):
+    script = alone(w)
+    words = [sys.executable, script, "install", "--host", host, "--scope", scope]
+    subprocess.run(words, cwd=w.root, env=w.env, check=True, capture_output=True)
+    moved = script.parent.rename(w.folder / "moved") / script.name
+    line = only_failure(selftest(w, moved))
+    assert "on its own" in line and "install" in line
+
+
+def test_it_fails_when_the_plugins_folder_has_moved(w):
+    script = alone(w)
+    (w.home / ".claude/plugins").mkdir(parents=True)
+    (w.home / ".claude/settings.json").write_text('{"enabledPlugins": {"collision-guard@collision-guard": true}}')
+    known = {"collision-guard": {"installLocation": str(script.parent)}}
+    (w.home / ".claude/plugins/known_marketplaces.json").write_text(json.dumps(known))
+    assert selftest(w, script).returncode == 0
+    moved = script.parent.rename(w.folder / "moved") / script.name
+    assert "on its own" in only_failure(selftest(w, moved))

@@ -8,10 +8,11 @@ import subprocess
 import sys
 
 import pytest
-from reading import Project, expected, label
-from shell_rows import GNU, NOT_RUN, PORTABLE, READS
+from reading import Project, expected, is_observed, label
+from shell_rows import GNU, NOT_RUN, OBSERVED, OBSERVED_GNU, OBSERVED_NOT_RUN, PORTABLE, READS, ZSH
 from world import CART, LINES, PAY
 
+EVERY_ROW = PORTABLE + GNU + NOT_RUN + OBSERVED + OBSERVED_GNU + OBSERVED_NOT_RUN + ZSH
 OPTIONAL = {"node", "perl", "ed", "jq", "zip", "unzip", "patch", "flock"}
 posix = pytest.mark.skipif(os.name == "nt", reason="needs a POSIX bash and symlinks")
 
@@ -54,10 +55,59 @@ def test_what_a_command_reads(project, command, names):
     assert (project.reads(plan), project.writes(plan)) == (set(shlex.split(names)), {})
 
 
+@pytest.mark.parametrize(("command", "does"), OBSERVED + OBSERVED_GNU + OBSERVED_NOT_RUN, ids=label)
+def test_a_form_that_is_not_worked_out_names_no_wrong_file_and_is_observed(project, command, does):
+    plan = project.plan("Bash", {"command": command})
+    assert set(project.writes(plan)) <= set(expected(does))
+    assert is_observed(plan) or set(project.writes(plan)) == set(expected(does))
+
+
+@pytest.mark.parametrize("command", ["ls -l src", "cat a.txt | wc -l", "git status", 'echo "$HOME $x"', "rm a.txt"])
+def test_a_command_whose_text_tells_all_is_no_script(project, command):
+    assert not is_observed(project.plan("Bash", {"command": command}))
+
+
+@pytest.mark.parametrize("variable", ["SHELL", "CLAUDE_CODE_SHELL"])
+@pytest.mark.parametrize(("command", "does"), ZSH, ids=label)
+def test_what_a_command_writes_in_zsh(project, monkeypatch, variable, command, does):
+    monkeypatch.setenv("SHELL", "/bin/bash")
+    monkeypatch.setenv(variable, "/bin/zsh")
+    assert writes(project, command) == expected(does)
+
+
+@pytest.mark.skipif(not shutil.which("zsh"), reason="zsh is not installed")
+@pytest.mark.parametrize(("command", "does"), ZSH, ids=label)
+def test_real_zsh_does_what_the_row_says(scratch, command, does):
+    env = {"PATH": os.environ["PATH"], "HOME": str(scratch.home)}
+    changes = scratch.changed_by(
+        lambda: subprocess.run(["zsh", "-fc", command], cwd=scratch.root, env=env, capture_output=True)
+    )
+    assert changes == (set(expected(does)), set())
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "ls src/*(.)",
+        "echo )",
+        "print ${(j:,:)names} =(date)",
+        "echo " + "$(" * 100 + ")" * 100,
+        "x=ab && " + "x=$x$x && " * 40 + "true",
+        "touch " + " ".join(f"made{number}" for number in range(5100)),
+    ],
+    ids=label,
+)
+@pytest.mark.parametrize("separator", ["; ", "\n", " && "], ids=label)
+def test_a_part_that_cannot_be_read_costs_only_itself(project, part, separator):
+    plan = project.plan("Bash", {"command": separator.join(["rm a.txt", part, "rm b.txt", "git reset --hard"])})
+    assert project.writes(plan) == expected("remove a.txt b.txt")
+    assert len(plan.git) == 1
+
+
 @posix
-@pytest.mark.parametrize(("command", "does"), PORTABLE + GNU, ids=label)
+@pytest.mark.parametrize(("command", "does"), PORTABLE + GNU + OBSERVED + OBSERVED_GNU, ids=label)
 def test_real_bash_changes_the_same_files(scratch, path_with_python, tmp_path_factory, command, does):
-    if (command, does) in GNU and sys.platform != "linux":
+    if (command, does) in GNU + OBSERVED_GNU and sys.platform != "linux":
         pytest.skip("needs the GNU tools and bash 4")
     for program in OPTIONAL.intersection(re.findall(r"\w+", command)):
         if not shutil.which(program):
@@ -73,7 +123,8 @@ def test_real_bash_changes_the_same_files(scratch, path_with_python, tmp_path_fa
     )
 
     assert changed == there.intersection(expected(does)), "the row is wrong"
-    assert changed == answer & there
+    if (command, does) in PORTABLE + GNU:
+        assert changed == answer & there
     assert answer - there - {"t", "a.tmp"} <= made  # those two are gone again by the end
 
 
@@ -103,7 +154,7 @@ def test_reading_every_row_starts_no_process_and_changes_no_file(scratch, monkey
     started = []
     for owner, name in [(subprocess, "Popen"), (os, "system"), (os, "fork"), (os, "posix_spawn"), (os, "execv")]:
         monkeypatch.setattr(owner, name, lambda *given, **_: started.append(given), raising=False)
-    changes = scratch.changed_by(lambda: [writes(scratch, command) for command, _ in PORTABLE + GNU + NOT_RUN])
+    changes = scratch.changed_by(lambda: [writes(scratch, command) for command, _ in EVERY_ROW])
     assert (started, changes) == ([], (set(), set()))
 
 
@@ -166,6 +217,32 @@ def test_commands_that_leave_a_held_file_alone_pass_in_silence(w):
     holder.edit(PAY)
     for command in (f"cat {PAY}", f"cp {PAY} copy.py", f"echo 'rm {PAY}'", "ruff format --check .", "prettier -w ."):
         assert other.bash(command, run=False).silent, command
+
+
+@pytest.mark.parametrize("wrapper", ["rtk", "rtk proxy", "mise exec --", "mise x node@22 --"])
+def test_git_behind_a_wrapper_is_checked(w, wrapper):
+    holder, other = w.sessions(2)
+    holder.edit(PAY)
+    assert other.bash(f"{wrapper} git status", run=False).silent
+    assert PAY in other.bash(f"{wrapper} git reset --hard", run=False).denial
+
+
+def test_a_package_manager_claims_its_manifest_and_lock_file(w):
+    w.sh("echo {} | tee package.json package-lock.json && git add . && git commit -qm packages")
+    w.script("npm", 'echo "$2" | tee -a package.json package-lock.json')
+    one, other = w.sessions(2)
+    assert one.bash("npm install left-pad").silent
+    assert other.bash("npm ci", run=False).silent
+    denial = other.bash("npm install right-pad").denial
+    assert "package.json" in denial and "package-lock.json" in denial
+    assert not other.retry().denial
+
+
+@pytest.mark.parametrize("command", [f'f=({PAY}); echo mine >> "${{f[0]}}"', f"f() {{ echo mine >> {PAY}; }}; f"])
+def test_a_write_that_is_only_observed_is_still_the_callers(w, command):
+    writer, other = w.sessions(2)
+    assert writer.bash(command).silent
+    assert PAY in other.bash("git reset --hard", run=False).denial
 
 
 def test_a_shell_write_claims_its_file(each_door):

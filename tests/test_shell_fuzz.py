@@ -1,4 +1,4 @@
-"""Whatever the text, the readers end within their budget and raise nothing but Unchecked."""
+"""Whatever the text, the readers end within their budget and raise nothing."""
 
 import os
 import random
@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 from powershell_rows import ROWS
 from reading import Project
-from shell_rows import GNU, NOT_RUN, PORTABLE, node, python
+from shell_rows import GNU, NOT_RUN, OBSERVED, PORTABLE, ZSH, node, python
 from world import PAY
 
 import collision_guard as guard
@@ -16,7 +16,7 @@ import collision_guard as guard
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "500"))
 SEEDS = range(4)
 COMMANDS = {
-    "Bash": [command for command, _ in PORTABLE + GNU + NOT_RUN],
+    "Bash": [command for command, _ in PORTABLE + GNU + NOT_RUN + OBSERVED + ZSH],
     "PowerShell": [command for command, _ in ROWS],
 }
 ODD = [
@@ -100,7 +100,7 @@ def program(dice, tool):
     words = [word for _ in range(3) for word in dice.choice(COMMANDS[tool]).split() if word[0] == "-" or word.isalpha()]
     given = [dice.choice(dice.choice([words or ODD, OPERANDS, OPERANDS, ODD])) for _ in range(dice.randint(0, 6))]
     around = dice.choice(["%s", "%s", "rm $(%s)", "cat list | %s | xargs rm", "cd $x; %s"])
-    return around % " ".join([dice.choice(sorted(guard.PROGRAMS)), *given])
+    return around % " ".join([dice.choice(sorted(guard.program_table())), *given])
 
 
 def inline(dice, _tool):
@@ -117,11 +117,8 @@ def inline(dice, _tool):
 def steps_for(project, tool, command):
     """The steps that reading took, and whether it came to the end."""
     budget = guard.Budget(3600)
-    try:
-        project.plan(tool, {"command": command}, budget)
-    except guard.Unchecked:
-        return budget.steps, False
-    return budget.steps, True
+    plan = project.plan(tool, {"command": command}, budget)
+    return budget.steps, not plan.problems
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -130,7 +127,6 @@ def steps_for(project, tool, command):
     [("Bash", make) for make in (soup, mutant, program, inline)] + [("PowerShell", make) for make in (soup, mutant)],
 )
 def test_random_text_is_read_or_passed_unchecked(project, tool, make, seed):
-    project.plan("Bash", {"command": ":"})  # fills the table of programs
     dice, faults, finished = random.Random(seed), {}, 0
     for _ in range(ROUNDS):
         command = make(dice, tool)
@@ -241,10 +237,17 @@ def test_text_that_explodes_stops_before_it_fills_memory(project, monkeypatch, s
 
 
 @pytest.mark.parametrize("tool", COMMANDS)
-@pytest.mark.parametrize("filler", ["x" * guard.MB, "( " * 100], ids=["too long", "too deep"])
-def test_a_command_past_a_limit_passes_with_a_log_line(rough, tool, filler):
+def test_a_part_nested_too_deep_is_logged_and_the_rest_is_checked(rough, tool):
     holder, other = rough.sessions(2)
     holder.edit(PAY)
-    assert other.call(tool, {"command": f"rm {PAY}; {filler}"}).silent
+    assert PAY in other.call(tool, {"command": f"rm {PAY}; " + "( " * 100}).denial
+    assert {line.split()[2] for line in rough.faults()} == {"unchecked"}
+
+
+@pytest.mark.parametrize("tool", COMMANDS)
+def test_a_command_that_is_too_long_passes_with_a_log_line(rough, tool):
+    holder, other = rough.sessions(2)
+    holder.edit(PAY)
+    assert other.call(tool, {"command": f"rm {PAY}; " + "x" * guard.MB}).silent
     assert {line.split()[2] for line in rough.faults()} == {"unchecked"}
     assert other.call(tool, {"command": f"rm {PAY}"}).denial
