@@ -14,7 +14,7 @@ LAUNCHES = [
 
 
 def rescued(w):
-    return "".join(path.read_text() for path in w.state.glob("rescue/*/[0-9]*"))
+    return "".join(path.read_text() for path in w.state.glob("rescue/*/*.saved"))
 
 
 @pytest.mark.parametrize(("command", "detached"), LAUNCHES)

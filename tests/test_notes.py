@@ -198,7 +198,7 @@ def test_an_edit_in_between_does_not_show_you_what_the_person_changed(w):
 
 @posix
 @pytest.mark.parametrize("who", ["self", "subagent", "background"])
-def test_the_output_of_your_own_command_is_no_news(w, who):
+def test_a_scripts_output_is_your_own_only_if_you_ran_it_in_the_foreground(w, who):
     w.script("generate", f"echo generated > {PAY}")
     a = w.session()
     a.read(PAY)
@@ -211,7 +211,9 @@ def test_the_output_of_your_own_command_is_no_news(w, who):
         child.end()
     else:
         a.bash("generate")
-    assert a.write(PAY).silent
+    reply = a.write(PAY)
+    assert (PAY in reply.denial, PAY in reply.notes) == (who == "subagent", who == "background")
+    assert reply.silent == (who == "self")
 
 
 @pytest.mark.parametrize("command", ["git reset --hard", "git checkout -- .", "git clean -fd"])
@@ -240,7 +242,7 @@ def test_going_on_with_what_an_ended_session_left_is_no_discard(w):
 
 
 @posix
-@pytest.mark.parametrize("body", ["echo generated > F", "echo generated >> F", "rm F", "echo generated > F; exit 1"])
+@pytest.mark.parametrize("body", ["echo generated > F", "rm F", "echo generated > F; exit 1"])
 def test_your_script_changed_what_a_peer_holds(w, body):
     w.script("generate", body.replace("F", PAY))
     a, b = w.sessions(2)
@@ -255,11 +257,13 @@ def test_your_script_changed_what_a_peer_holds(w, body):
 
 
 @posix
-def test_your_script_changed_a_file_that_a_peer_claimed_ahead(w):
-    w.script("generate", f"echo generated > {PAY}")
+def test_a_script_that_takes_no_line_from_the_holder_is_no_alarm(w):
+    w.script("generate", f"echo generated > {PAY}; echo generated >> {CART}")
     a, b = w.sessions(2)
     a.guard("claim", PAY)
-    assert PAY in b.bash("generate").notes
+    a.edit(CART)
+    assert b.bash("generate").silent
+    assert news(a) == ""
 
 
 @posix
@@ -317,7 +321,7 @@ def test_a_change_from_before_your_command_is_not_blamed_on_you(w):
     assert "gone" in notes and b.id not in notes
 
 
-@pytest.mark.parametrize("command", ["git checkout .", "git stash", f"rm {PAY}", "rm -r src", f"cp {CART} {PAY}"])
+@pytest.mark.parametrize("command", ["git checkout .", f"rm {PAY}", "rm -r src", f"cp {CART} {PAY}"])
 def test_your_work_is_gone(w, command):
     a = w.session()
     a.edit(PAY, "one")
@@ -352,6 +356,15 @@ def test_work_that_was_committed_or_merely_touched_is_no_alarm(w, command):
     a = w.session()
     a.edit(PAY)
     person(w, command.replace("F", PAY))
+    assert news(a) == ""
+
+
+def test_your_work_was_put_into_the_stash(w):
+    a = w.session()
+    a.edit(PAY)
+    person(w, "git stash")
+    notes = news(a)
+    assert PAY in notes and "stash" in notes and " restore " not in notes
     assert news(a) == ""
 
 
@@ -481,7 +494,8 @@ def test_both_writers_of_a_file_hear_that_it_is_gone(w):
     person(w, "git checkout .")
     for agent in (a, b):
         assert "gone" in news(agent)
-    b.guard("restore", restore_id(b.heard))
+    for agent in (b, a):
+        agent.guard("restore", restore_id(agent.heard))
     assert w.text(PAY) == LINES + "from a\nfrom b\n"
 
 
@@ -505,19 +519,20 @@ def test_a_peer_that_commits_your_work_has_not_lost_it(w):
     b.bash("git commit -qam all")
     b.retry()
     person(w, f"git checkout -q feature -- {PAY}")
+    notes = news(a)
+    assert all(part in notes for part in (b.id, "committed", PAY)) and " restore " not in notes
     assert news(a) == ""
 
 
 @posix
-def test_a_formatter_that_a_peer_let_loose_is_told_to_both_once(w):
+def test_a_formatter_that_a_peer_let_loose_is_no_news(w):
     w.script("ruff", f"sed 's/^/  /' {PAY} > tidy && mv tidy {PAY}")
     a, b = w.sessions(2)
     a.edit(PAY)
     assert b.bash("ruff format .").denial
     b.retry()
-    notes = news(a)
-    assert notes.count(PAY) == 1 and "gone" not in notes
-    assert news(a) + news(b) == ""
+    assert w.text(PAY).endswith("  edited\n")
+    assert news(a) + news(b) + b.heard == ""
 
 
 def test_a_loss_while_your_server_runs_is_not_taken_for_yours(w):
@@ -650,7 +665,8 @@ def test_a_parent_hears_when_its_subagent_replaces_work_that_it_has_not_seen(w, 
     parent.edit(PAY, "precious")
     if reads_again:
         child.read(PAY)
-    assert child.write(PAY).silent
+    reply = child.write(PAY)
+    assert not reply.denial and reply.silent == reads_again
     assert ("restore" in news(parent)) != reads_again
 
 

@@ -32,8 +32,8 @@ def saved(w):
 
 
 def stored(w):
-    """The content of every file in the state folder."""
-    return [path.read_bytes() for path in w.state.rglob("*") if path.is_file()]
+    """All that the files in the state folder hold."""
+    return b"".join(path.read_bytes() for path in w.state.rglob("*") if path.is_file())
 
 
 def lose(w, name=PAY, content="precious\n"):
@@ -65,7 +65,7 @@ def test_the_command_in_the_note_runs_as_it_stands(w):
     assert w.text(PAY) == "precious\n"
 
 
-@pytest.mark.parametrize("command", ["git stash -u", "git reset --hard && git clean -fd", "rm -rf src", "mv src lib"])
+@pytest.mark.parametrize("command", ["git stash -u; git stash drop", "git reset --hard; git clean -fd", "rm -rf src"])
 def test_one_loss_of_many_files_is_one_id(w, command):
     a, b = w.sessions(2)
     names = [PAY, CART, *(f"src/new/{number}/file.py" for number in range(20))]
@@ -128,7 +128,8 @@ def test_a_link_comes_back_as_a_link(w):
 def test_restore_does_not_write_through_a_link_that_took_the_files_place(w):
     a, loss = lose(w)
     (w.root / PAY).symlink_to("cart.py")
-    assert a.guard("restore", loss).returncode == 0
+    assert a.guard("restore", loss).returncode == 1 and (w.root / PAY).is_symlink()
+    assert a.guard("restore", loss, "--force").returncode == 0
     assert (w.text(PAY), w.text(CART)) == ("precious\n", LINES)
 
 
@@ -138,11 +139,11 @@ def test_the_copy_is_on_disk_before_the_call_is_let_through(each_door):
     seen = []
 
     def look():
-        seen.extend(path.read_bytes() for path in (each_door.state / "rescue").glob("*/*"))
+        seen.append(stored(each_door))
 
     assert b.call("Bash", {"command": f"rm {PAY}"}, look).denial
     b.retry()
-    assert b"precious\n" in seen
+    assert b"precious\n" in seen[0]
 
 
 def test_a_destroyer_that_crashes_mid_call_still_leaves_the_copy(w):
@@ -198,11 +199,11 @@ def test_ordinary_work_saves_no_loss(w):
 def test_restore_first_saves_what_it_replaces(w):
     a, loss = lose(w)
     (w.root / PAY).write_bytes(b"newer\n")
-    undo = restore_id(a.guard("restore", loss).stdout)
+    undo = restore_id(a.guard("restore", loss, "--force").stdout)
     assert undo != loss and w.text(PAY) == "precious\n"
     a.guard("restore", undo)
     assert w.text(PAY) == "newer\n"
-    a.guard("restore", loss)
+    a.guard("restore", loss, "--force")
     assert w.text(PAY) == "precious\n"
 
 
@@ -285,13 +286,15 @@ def test_a_loss_is_kept_for_seven_days_and_then_removed(w):
     assert saved(w) == [] and b"precious\n" not in stored(w)
 
 
-def test_only_the_last_written_version_is_kept_and_only_until_it_is_committed(w):
+def test_the_copy_of_committed_work_expires_and_that_of_uncommitted_work_stays(w):
     a = w.session()
-    a.write(PAY, "first\n")
-    a.write(PAY, "second\n")
-    assert b"second\n" in stored(w) and b"first\n" not in stored(w)
-    a.bash("git commit -qam pay")
-    assert b"second\n" not in stored(w)
+    a.write(PAY, "committed work\n")
+    a.write(CART, "open work\n")
+    a.bash(f"git commit -qm pay {PAY}")
+    for minutes in (7 * DAY + 90, 7 * DAY + 180):
+        w.later(minutes)
+        news(a)
+    assert b"open work\n" in stored(w) and b"committed work\n" not in stored(w)
 
 
 def test_the_oldest_losses_make_room_for_the_newest(w):
@@ -424,10 +427,12 @@ def test_restoring_leaves_alone_a_file_that_holds_newer_work(w):
     insist(b, "git reset -q --hard")
     b.write(CART, "good new work\n")
     loss = restore_id(news(a))
-    assert CART in a.guard("restore", loss).stdout.partition("Left alone")[2]
+    done = a.guard("restore", loss)
+    assert done.returncode == 0 and CART not in done.stdout + done.stderr
     assert "precious" in w.text(PAY) and w.text(CART) == "good new work\n"
-    a.guard("restore", loss, "--to", "../all")
-    assert "junk" in w.text("../all/cart.py")
+    for name in saved(w):
+        a.guard("restore", name, "--to", f"../all/{name}/")
+    assert any("junk" in path.read_text() for path in w.folder.glob("all/*/cart.py"))
 
 
 def test_restoring_one_file_over_newer_work_tells_its_writer_who_did_it(w):
@@ -435,7 +440,7 @@ def test_restoring_one_file_over_newer_work_tells_its_writer_who_did_it(w):
     a.edit(PAY, "precious")
     insist(b, f"echo first > {PAY}")
     b.write(PAY, "second try\n")
-    a.guard("restore", restore_id(news(a)))
+    a.guard("restore", restore_id(news(a)), "--force")
     assert "precious" in w.text(PAY)
     told = news(b)
     assert a.id in told

@@ -1,7 +1,7 @@
 """Replacing a file that somebody else has written since the caller last saw it."""
 
 import pytest
-from world import CART, LINES, PAY, Agent
+from world import CART, LINES, PAY, Agent, restore_id
 
 
 @pytest.fixture
@@ -57,6 +57,12 @@ def test_reading_again_clears_it(behind, how):
     else:
         behind.call(how, {"file_path" if how == "Read" else "path": str(behind.cwd / PAY)})
     assert not behind.write(PAY).denial
+
+
+@pytest.mark.parametrize(("offset", "limit", "is_stale"), [(1, 10, True), (35, 10, False), (35, None, False)])
+def test_reading_a_part_clears_it_only_if_that_has_the_change(behind, offset, limit, is_stale):
+    behind.call("Read", {"file_path": str(behind.cwd / PAY), "offset": offset, "limit": limit})
+    assert bool(behind.write(PAY).denial) == is_stale
 
 
 def test_counting_listing_and_searching_are_not_reading(behind):
@@ -225,7 +231,10 @@ def test_a_subagent_may_replace_what_a_stopped_sibling_made_before_it_began(w):
     first = parent.subagent()
     first.write("report.md", "first\n")
     first.end()
-    assert parent.subagent().write("report.md", "second\n").silent
+    reply = parent.subagent().write("report.md", "second\n")
+    assert not reply.denial
+    parent.guard("restore", restore_id(reply.notes))
+    assert w.text("report.md") == "first\n"
 
 
 def test_a_stale_file_that_the_caller_has_since_reset_is_not_stale(behind):
