@@ -7,6 +7,7 @@ import shlex
 import shutil
 
 import pytest
+from test_sharing import offer, run_as
 from world import CART, LINES, PAY, TAX, Agent, World, restore_id
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs shell scripts as programs")
@@ -319,18 +320,24 @@ def test_a_denial_names_the_held_files_that_real_git_changes(holding, folder, co
 
 
 @pytest.fixture(scope="module")
-def committed(tmp_path_factory):
+def finished(tmp_path_factory):
     """A peer has written in this checkout and made its last commit. No claim is left."""
-    w = World(tmp_path_factory.mktemp("committed"))
+    w = World(tmp_path_factory.mktemp("finished"))
     w.sh("git switch -q feature; echo x >> README.md; git commit -qam readme; git switch -q main")
     w.worktree("side")
     peer = w.session()
     peer.edit(PAY)
     peer.bash("git commit -qam pay")
-    w.later(60)
     yield peer
     w.close()
     assert w.faults() == []
+
+
+@pytest.fixture
+def committed(finished):
+    """That was an hour ago."""
+    finished.world.later(60)
+    return finished
 
 
 @rows("""
@@ -347,9 +354,10 @@ def committed(tmp_path_factory):
     git -C docs switch feature
     cd ../side && git -C ../shop switch feature
 """)
-def test_moving_head_under_a_peer_is_denied_and_a_worktree_suggested(committed, folder, command):
-    denial = ask(committed, command, folder).denial
-    assert "HEAD" in denial and committed.id in denial and "git worktree add" in denial
+def test_moving_head_under_a_peer_is_denied_and_a_worktree_suggested(finished, folder, command):
+    finished.world.later(40)
+    denial = ask(finished, command, folder).denial
+    assert "HEAD" in denial and finished.id in denial and "git worktree add" in denial
 
 
 @rows("""
@@ -366,6 +374,8 @@ def test_rewriting_the_commit_of_a_peer_is_denied(committed, folder, command):
 @rows("""
     git switch main
     git checkout main
+    git switch feature
+    git checkout -b topic
     git rebase main
     git rebase HEAD~
     git reset HEAD
@@ -466,9 +476,9 @@ def test_each_row_and_each_file_is_remembered_apart(w):
     for command in ("git add -A", "git reset --hard", "git switch feature"):
         assert b.bash(command, run=False).denial
         assert not b.retry().denial
-    assert not b.bash("git stash", run=False).denial
+    assert not b.bash("git reset -q --hard", run=False).denial
     a.edit(CART)
-    assert named(b.bash("git stash", run=False).denial, [PAY, CART]) == [CART]
+    assert named(b.bash("git reset --hard", run=False).denial, [PAY, CART]) == [CART]
 
 
 def test_a_git_denial_does_not_cover_an_edit(w):
@@ -482,6 +492,7 @@ def test_one_denial_gives_every_row(w):
     a, b = w.sessions(2)
     a.edit(PAY)
     a.bash("git commit -qam pay")
+    a.guard("claim", PAY)
     a.edit(CART)
     denial = b.bash("git reset --hard HEAD~").denial
     assert all(part in denial for part in (PAY, CART, "HEAD", "commit "))
@@ -499,8 +510,8 @@ def test_the_offered_command_commits_just_the_callers_files(w, folder):
         b.write(name)
     b.bash(f"rm {TAX} scratch.txt; git mv README.md README.txt")
     b.cwd = w.root / folder
-    offer = re.search(r"git (add|commit|--literal).*", b.bash("git add -A && git commit -m all").denial)[0]
-    assert b.bash(offer.replace("MESSAGE", "mine")).silent
+    reply, done = run_as(b, offer(b.bash("git add -A && git commit -m all").denial, "commit"))
+    assert reply.silent and done.returncode == 0
     names = w.sh("git show -z --no-renames --name-only --format=").stdout.split("\0")
     assert set(names) - {""} == {*written, TAX, "README.md", "README.txt"}
     assert w.sh("git status --porcelain").stdout == f"M  {PAY}\n"
@@ -641,10 +652,12 @@ def test_git_is_started_only_for_the_commands_that_need_it(w):
     w.script("git", f'echo "$*" >> {shlex.quote(str(calls))}; exec {shlex.quote(shutil.which("git"))} "$@"')
     a, b = w.sessions(2)
     a.edit(PAY)
-    b.write(CART)
-    b.edit(PAY)
+    b.edit(CART)
+    assert not calls.exists()
+    b.edit(PAY)  # whether the holder's lines are committed is a question for git
+    calls.unlink(missing_ok=True)
     b.retry()
-    for command in ("make", "rm -rf src", "git status", "git diff", "git log", "git push", "echo git stash"):
+    for command in ("make", "git status", "git diff", "git log", "git push", "echo git stash"):
         b.bash(command, run=False)
     a.event("UserPromptSubmit")
     a.end()
@@ -714,7 +727,7 @@ def test_work_that_the_person_stashed_and_brought_back_is_still_its_writers(w):
     a, b = w.sessions(2)
     a.edit(PAY)
     w.sh("git stash")
-    assert "gone" in a.read(CART).notes
+    assert "into the stash" in a.read(CART).notes
     w.sh("git stash pop")
     assert PAY in b.bash("git reset --hard").denial
 
@@ -825,9 +838,9 @@ def test_a_commit_before_a_switch_is_credited_and_the_other_branchs_tip_is_not(w
     a, b = w.sessions(2)
     a.edit(PAY)
     a.bash(f"git commit -qm a {PAY} && git checkout -q feature")
-    assert not b.bash("git commit --amend -m x", run=False).denial
+    assert not ask(b, "git commit --amend -m x").denial
     w.sh("git checkout -q main")
-    assert a.id in b.bash("git commit --amend -m x", run=False).denial
+    assert a.id in ask(b, "git commit --amend -m x").denial
 
 
 @pytest.mark.parametrize("words", ["HEAD~1 HEAD", "feature", "feature...HEAD", f"HEAD -- {CART}"])
