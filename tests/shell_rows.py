@@ -144,7 +144,6 @@ PORTABLE = [
     ('for f in src/*.py; do echo x >> "$f"; done', f"edit {TOP}"),
     ("for n in 1 2\ndo\n  rm logs/$n.log\ndone", f"remove {LOGS}"),
     ("for d in src new; do (cd $d && rm app.py); done", "remove src/app.py new/app.py"),
-    ('for f in *.txt; do rm "$f"; break; done', "remove a.txt"),
     ("for f in src/*.py; do wc -l $f; done > a.txt", "replace a.txt"),
     ("for ((i=0; i<2; i++)); do echo $i >> a.txt; done", "edit a.txt"),
     ('while IFS= read -r f; do rm "$f"; done < list', f"remove {TOP}"),
@@ -157,6 +156,7 @@ PORTABLE = [
     ("drop() { rm a.txt; }", ""),
     ("[ -f .env ] || cp a.txt .env", ""),
     ("if [[ ! -e a.txt ]]; then echo x > a.txt; fi", ""),
+    ("[ -s a.txt ] || echo x > a.txt", ""),
     ("false && rm a.txt; true || rm b.txt", ""),
     ("exit 0; rm a.txt", ""),
     ('for f in src/*.py; do echo "== $f"; wc -l "$f"; done', ""),
@@ -293,6 +293,10 @@ PORTABLE = [
     (node("const {rmSync} = require('node:fs'); rmSync('src/gen', {recursive: true})"), "remove src/gen/api.py"),
     (node("const path = require('path'); require('fs').unlinkSync(path.join('web', 'ui.js'))"), "remove web/ui.js"),
     (node("require('fs').renameSync('a.txt', 'b.txt')"), "move a.txt; replace b.txt"),
+    (
+        node("const p = require('./src/data.json'); require('fs').writeFileSync('src/data.json', JSON.stringify(p))"),
+        "edit src/data.json",
+    ),
     ("node -p \"require('fs').readFileSync('a.txt', 'utf8')\"", ""),
     (node("// fs.unlinkSync('a.txt')\nconsole.log(\"fs.unlinkSync('b.txt')\")"), ""),
     # Everyday mixtures of the above
@@ -564,7 +568,6 @@ NOT_RUN = [
     ("mise exec -- ruff format src/db.py", "edit src/db.py"),
     ("mise x node@22 python@3.12 -- npx prettier -w web/ui.js", "edit web/ui.js"),
     ("mise exec -C src -- rm db.py", "remove src/db.py"),
-    ("mise exec -c 'rm a.txt'", "remove a.txt"),
     ("rtk ls src; rtk grep old src; rtk gain", ""),
     ("mise exec -- ruff check src", ""),
     # Windows programs, from Git Bash
@@ -632,9 +635,9 @@ OBSERVED = [
     ("find logs -mindepth 1 ! -name .keep -delete", f"remove {LOGS}"),
     ("grep -rlE 'TODO|FIXME' . --include=*.py | sort -u | xargs rm", "remove src/app.py"),
     # Conditions
+    ('for f in *.txt; do rm "$f"; break; done', "remove a.txt"),
     ('for f in *.txt; do [ "$f" = a.txt ] && continue; rm "$f"; done', "remove b.txt"),
     ("case a.txt in *.md) rm b.txt;; *.txt|*.rst) rm a.txt;; esac", "remove a.txt"),
-    ("[ -s a.txt ] || echo x > a.txt", ""),
     ('for f in src/*.py; do [[ $f == *db* ]] || continue; rm "$f"; done', "remove src/db.py"),
     ('for f in src/*.py; do case $f in *db*) continue;; esac; rm "$f"; done', "remove src/app.py"),
     ('for f in src/*.py; do if grep -q TODO "$f"; then echo x >> "$f"; fi; done', "edit src/app.py"),
@@ -690,10 +693,6 @@ OBSERVED = [
     (node("const d = 'web'; require('fs').writeFileSync(`${d}/ui.js`, '')"), "replace web/ui.js"),
     (node("const s = 'x'.replace(/'/g, ''); require('fs').writeFileSync('a.txt', s)"), "replace a.txt"),
     (
-        node("const p = require('./src/data.json'); require('fs').writeFileSync('src/data.json', JSON.stringify(p))"),
-        "edit src/data.json",
-    ),
-    (
         node("const fs = require('fs');\nlet f = \"web/\" + 'ui.js';\nfs.writeFile(f, 'x', () => {});"),
         "replace web/ui.js",
     ),
@@ -718,6 +717,7 @@ OBSERVED_NOT_RUN = [
     ("npm install left-pad -w site", "edit site/package.json site/pnpm-lock.yaml"),
     ("cargo add serde -p crate", "edit crate/Cargo.toml crate/Cargo.lock"),
     ("npm run format", "edit web/ui.js"),
+    ("mise exec -c 'rm a.txt'", "remove a.txt"),
     ("mise run format", "edit web/ui.js"),
     ("make format; just format", "edit web/ui.js"),
 ]

@@ -268,7 +268,7 @@ def test_a_file_with_any_name_is_guarded_and_restored(world, pair, name):
     holder.write(name, "precious words\n")
     assert other.bash("git clean -f", run=False).denial
     lines, retry = other.write(name).denial.split("\n"), other.retry
-    holder.write("plain.txt")
+    holder.write("plain.txt", "precious words\n")
     assert len(lines) == len(other.write("plain.txt").denial.split("\n")) and all(map(str.isprintable, lines))
     assert not retry().denial
     holder.read(PAY)
