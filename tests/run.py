@@ -38,7 +38,10 @@ NODE_HOOKS = TOOLS / "node-hooks"
 NODE_HOOK_PACKAGES = ["husky@9.1.7", "lint-staged@15.5.2"]
 
 # These start first, slowest first, so that no long file is left running alone at the end. The rest go by size.
-SLOWEST = "faults claude_code upgrade git notes simulation commands races bad_input claims hosts rescue upkeep".split()
+SLOWEST = """
+    damage claude_code upgrade faults git notes simulation commit sharing lines commands races bad_input claims hosts
+    rescue upkeep
+""".split()
 # The options that mean the same when each file has its own pytest. An unknown one may not, so it gets a single pytest.
 SHAREABLE = re.compile(r"-[qvl]+|-[rkmW].+|--(quiet|verbose|showlocals|(tb|color|durations|durations-min)=.+)")
 SHAREABLE_WITH_VALUE = ["-k", "-m", "-r", "-W", "--tb", "--color", "--durations", "--durations-min"]

@@ -73,6 +73,19 @@ def test_one_session_with_all_that_is_known_of_it(w):
     assert "1 session " in text and "--resume" not in text and not too_wide(text)
 
 
+def test_each_sessions_uncommitted_lines_are_counted_until_they_are_committed(w):
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05\n", "one\ntwo\n")
+    b.swap(PAY, "line 30\nline 31\n", "")
+    w.later(50)  # when the claims have lapsed
+    path, found = (w.root / PAY).as_posix(), entries(w)
+    assert found[a.id]["uncommitted"] == [{"path": path, "added": 2, "removed": 1}]
+    assert found[b.id]["uncommitted"] == [{"path": path, "added": 0, "removed": 2}]
+    assert re.findall(rf"{PAY} +(\S+ \S+)", page(w)) == ["+2 -1", "+0 -2"]
+    w.sh("git commit -qam both")
+    assert [entry["uncommitted"] for entry in entries(w).values()] == [[], []]
+
+
 @pytest.mark.parametrize("count", [5, 30])
 def test_a_crowd_fits_80_columns_and_a_few_lines_each(w, count):
     agents = crowd(w, count)
@@ -117,8 +130,9 @@ def test_many_claims_are_counted_and_all_shows_them(w):
 
 def test_sessions_are_grouped_by_checkout_with_this_one_first(w):
     side = w.worktree("aside")
-    here, there = w.session(cwd=w.root / "src"), w.session(cwd=side)
+    elsewhere, there, here = w.session(cwd=w.tools), w.session(cwd=side), w.session(cwd=w.root / "src")
     text = page(w)
+    assert text.index(there.id) < text.index(elsewhere.id)
     assert text.index("on main") < text.index(here.id) < text.index("on aside") < text.index(there.id)
 
 

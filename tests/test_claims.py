@@ -3,13 +3,12 @@
 import json
 import os
 import re
-import subprocess
-import sys
 import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from world import CART, LINES, PAY, TAX, Agent, Reply
+from mishaps import alter_ledger
+from world import CART, LINES, PAY, TAX, Agent, Reply, restore_id
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs symlinks, devices or POSIX processes")
 
@@ -220,12 +219,24 @@ def test_a_call_that_leaves_its_file_unchanged_holds_nothing(w):
     assert b.edit(CART).silent
 
 
-@pytest.mark.parametrize("event", ["PostToolBatch", "UserPromptSubmit"])
+@pytest.mark.parametrize("event", ["PostToolBatch", "Interrupt"])
 def test_a_call_that_was_refused_permission_lets_go(w, event):
     a, b = w.sessions(2)
     begin_write(a, PAY)
     a.event(event)
     assert b.edit(PAY).silent
+
+
+def test_a_prompt_typed_while_a_call_runs_does_not_end_it(w):
+    a, b = w.sessions(2)
+    begin_write(a, PAY)
+    a.event("UserPromptSubmit")
+    assert stranger(b).edit(PAY).denial
+    w.sh(f"echo new > {PAY}")
+    a.event("PostToolBatch")
+    w.later(20)
+    assert a.id in b.edit(PAY).denial
+    assert a.heard == ""
 
 
 def test_a_reservation_that_is_never_settled_does_not_last(w):
@@ -269,6 +280,17 @@ def test_a_claim_lasts_45_minutes_from_the_last_write_to_that_file(w):
     assert stranger(b).edit(CART).denial
     w.later(90)
     assert b.edit(CART).silent
+
+
+@pytest.mark.parametrize("command", ["git commit -qam work", f"git checkout -- {PAY} {CART}"], ids=["commit", "revert"])
+def test_a_claim_ends_with_its_work_unless_it_was_made_by_hand(w, command):
+    a, b = w.sessions(2)
+    a.guard("claim", CART)
+    a.edit(PAY)
+    a.edit(CART)
+    assert a.bash(command).silent
+    assert b.edit(PAY).silent
+    assert a.id in b.edit(CART).denial
 
 
 def test_a_claim_ends_with_its_session(each_door):
@@ -322,7 +344,7 @@ def test_a_denial_covers_the_rest_of_its_batch(each_door):
     assert not b.edit(PAY, "third", read=False).denial
 
 
-@pytest.mark.parametrize("sign", ["repeat", "read", "prompt"])
+@pytest.mark.parametrize("sign", ["repeat", "read"])
 def test_where_no_event_ends_a_batch_other_signs_count(w, sign):
     a, b = w.sessions(2)
     a.edit(PAY)
@@ -330,9 +352,17 @@ def test_where_no_event_ends_a_batch_other_signs_count(w, sign):
     assert b.edit(PAY, "second", read=False, ends_batch=False).denial
     if sign == "read":
         b.call("Read", {"file_path": str(w.root / PAY)}, ends_batch=False)
-    elif sign == "prompt":
-        b.event("UserPromptSubmit")
     assert not b.edit(PAY, "first" if sign == "repeat" else "third", read=False, ends_batch=False).denial
+
+
+def test_a_prompt_typed_during_a_batch_is_no_sign_that_its_denial_was_read(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.read(PAY)
+    assert b.edit(PAY, "first", read=False, ends_batch=False).denial
+    b.event("UserPromptSubmit")
+    assert b.edit(PAY, "second", read=False).denial
+    assert not b.retry().denial
 
 
 def test_nobody_is_trapped_when_the_end_of_a_batch_stops_coming(w):
@@ -362,9 +392,10 @@ def test_a_call_through_two_doors_gets_one_verdict_and_one_note(w, batches):
     if batches:
         twice("PostToolBatch")
     assert [reply.denial for reply in twice("PreToolUse", **retry)] == ["", ""]
-    w.sh(f"echo more >> {PAY}")
+    assert b.heard.count(PAY) == 1  # that its copy is stale
+    (w.root / PAY).write_bytes(LINES.encode())
     twice("PostToolUse", **retry)
-    assert b.heard.count(PAY) == 1
+    assert b.heard.count(" restore ") == 1
     assert a.read(CART).notes.count(PAY) == 1
 
 
@@ -385,9 +416,7 @@ def test_a_zombie_blocks_nobody(w):
 
 
 def rewrite_actor(w, agent, column):
-    code = "import sqlite3, sys; db = sqlite3.connect(sys.argv[1]); db.execute(*sys.argv[2:]); db.commit()"
-    statement = f"UPDATE actors SET {column} = 'another' WHERE session = '{agent.id}'"
-    subprocess.run([sys.executable, "-c", code, str(w.state / "ledger.sqlite"), statement], check=True)
+    alter_ledger(w, f"UPDATE {{Actor}} SET {column} = 'another' WHERE session = '{agent.id}'")
 
 
 def test_a_pid_with_another_start_time_is_a_dead_holder(w):
@@ -446,16 +475,19 @@ def test_a_session_resumed_after_a_clean_end_holds_nothing(w):
 
 
 @pytest.mark.parametrize("ends", [True, False])
-def test_clear_lets_go_of_what_the_conversation_before_held(w, ends):
+def test_clear_passes_the_claims_to_the_new_session(w, ends):
     a, b = w.sessions(2)
     a.edit(PAY)
     a.edit(CART)
     if ends:
-        a.end()
+        a.event("SessionEnd", reason="clear")
     cleared = stranger(a)
     assert Reply(cleared.event("SessionStart", source="clear")).silent
     assert cleared.edit(PAY).silent
-    assert b.edit(CART).silent
+    denial = b.edit(CART).denial
+    assert cleared.id in denial and a.id not in denial
+    cleared.end()
+    assert b.edit(PAY).silent
 
 
 def test_compaction_keeps_the_claims(w):
@@ -483,10 +515,19 @@ def test_a_subagent_may_write_what_its_parent_holds(each_door):
     parent.edit(CART)
     child = parent.subagent()
     assert child.edit(PAY).silent
-    assert child.write(CART).silent
+    child.read(CART)
+    assert child.write(CART, LINES + "reworded\n").silent
     child.end()
     assert parent.edit(PAY).silent
     assert parent.heard == ""
+
+
+def test_a_subagent_that_replaces_its_parents_lines_unread_is_not_denied_and_they_are_kept(w):
+    parent = w.session()
+    parent.edit(CART)
+    assert not parent.subagent().write(CART).denial
+    assert parent.guard("restore", restore_id(parent.read(PAY).notes)).returncode == 0
+    assert w.text(CART) == LINES + "edited\n"
 
 
 def test_a_running_subagent_is_a_peer_to_its_siblings_and_its_parent(w):

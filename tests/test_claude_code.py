@@ -95,6 +95,69 @@ def test_two_sessions_collide(w, claude, clone, wire):
     assert w.text(TAX) == "by two\n"
 
 
+def changed_by(w, commit):
+    patch = w.sh(f"git show --format= {commit}").stdout
+    return [line for line in patch.splitlines() if re.match(r"[-+](?![-+]{2} )", line)]
+
+
+def test_two_sessions_share_a_file_and_each_commits_its_own_lines(w, claude, clone):
+    as_plugin(claude, clone)
+    one, two = claude.sessions(2)
+    assert one.edit(PAY, "line 01", "by one").silent
+    (denial,) = two.edit(PAY, "line 02", "by two").denials
+    assert "does not touch" in denial
+    assert not two.retry().errors
+    assert not two.write("src/new.py", "new by two\n").errors
+    both = LINES.replace("line 01", "by one").replace("line 02", "by two")
+
+    (denial,) = two.bash("git add -A && git commit -m 'Work of two'").denials
+    assert PAY in denial and "new.py" not in denial
+    (offer,) = re.findall(r"collision-guard commit .*", denial)
+    assert not two.bash(offer.replace("MESSAGE", "'Work of two'")).errors
+    assert changed_by(w, "HEAD") == ["+new by two", "-line 02", "+by two"]
+    assert w.text(PAY) == both
+
+    shown = one.bash("collision-guard diff")
+    assert shown.silent and "+by one" in shown.text and "+by two" not in shown.text
+    assert one.bash("git commit -am 'Work of one'").silent  # all that is left is its own
+    assert changed_by(w, "HEAD") == ["-line 01", "+by one"]
+    assert w.sh("git log --format=%s").stdout.splitlines() == ["Work of one", "Work of two", "start"]
+    assert (w.text(PAY), w.sh("git status --porcelain").stdout) == (both, "")
+    assert [entry for entry in board(w) if entry["claims"] or entry["uncommitted"]] == []
+    assert "To have it back" not in one.read(TAX).text + two.read(TAX).text
+
+
+def can_sandbox():
+    """A container may have bubblewrap and still forbid the namespaces that it needs."""
+    probe = ["bwrap", "--ro-bind", "/", "/", "--unshare-pid", "--unshare-net", "--proc", "/proc", "true"]
+    return all(map(shutil.which, ("bwrap", "socat"))) and subprocess.run(probe, capture_output=True).returncode == 0
+
+
+def test_a_restore_works_in_the_bash_sandbox(w, claude, clone):
+    if not can_sandbox():
+        pytest.skip("needs bubblewrap and socat")
+    claude.settings.write_text(json.dumps({"sandbox": {"enabled": True}}))
+    as_plugin(claude, clone)
+    one, two = claude.sessions(2)
+    assert one.edit(PAY, "line 01", "by one").silent
+    assert "Read-only" in one.bash(f"touch {shlex.quote(str(w.state))}/probe").errors[0]
+
+    assert two.bash(f"git checkout -- {PAY}").denials
+    assert not two.retry().errors
+    assert not two.edit(PAY, "line 30", "by two").errors or not two.retry().errors
+    (offer,) = re.findall(r"To have it back: (.* restore \w+)", one.read(TAX).text)
+    shown = one.bash(offer)
+    assert not shown.errors and "Restored" in shown.text
+    assert w.text(PAY) == LINES.replace("line 01", "by one").replace("line 30", "by two")
+
+    # The command could record nothing, yet the lines are their writer's again, and what it replaced was saved.
+    patch = one.bash("collision-guard diff").text
+    assert "+by one" in patch and "+by two" not in patch
+    assert "To have it back" not in two.read(TAX).text
+    assert not one.bash(f"collision-guard restore {restore_id(shown.text)}").errors
+    assert w.text(PAY) == LINES.replace("line 30", "by two")
+
+
 def test_the_plugin_sends_tool_events_to_its_server_and_leaves_its_folder_alone(w, claude, clone):
     as_plugin(claude, clone)
     before = {path for start in claude.settings.parent.rglob("start.py") for path in start.parent.parent.rglob("*")}
@@ -120,16 +183,19 @@ def test_with_mcp_off_a_held_file_is_still_guarded(w, claude, clone):
     assert doors_used(w) == {"command", "standby"}
 
 
-def test_claims_end_with_a_clear_and_with_a_crash(w, claude, clone):
+def test_claims_outlast_a_clear_and_end_with_a_crash(w, claude, clone):
     as_plugin(claude, clone)
     one, two = claude.sessions(2)
     one.edit(PAY, "line 01", "before the clear")
     one.clear()
-    assert not two.edit(PAY, "line 02", "by two").errors
+    assert "+before the clear" in one.bash("collision-guard diff").text
+    assert one.edit(PAY, "line 03", "after the clear").silent
+    assert two.edit(PAY, "line 02", "by two").denials
 
     assert not one.call(GUARD_TOOL + "claim", keys=[CART]).errors
     ((session, _),) = holders(w, (w.root / CART).as_posix())
     assert session not in (one.id, two.id)  # the server's environment still has the id from before the clear
+    assert holders(w, (w.root / PAY).as_posix()) == [(session, None)]
     one.kill()
     assert not two.edit(CART, "line 02", "by two").errors
 

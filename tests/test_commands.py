@@ -187,7 +187,7 @@ def test_the_name_in_a_denial_can_be_messaged(w, holder):
     a, b = w.session(session="3f2b8c1e-9d4a-4e6f-8a7b-5c0d1e2f3a4b"), w.session()
     a = a.subagent() if holder == "subagent" else a
     w.guard("claim", PAY) if holder == "person" else a.edit(PAY)
-    denial = b.edit(PAY).denial
+    denial = b.bash(f"echo x >> {PAY}").denial  # an Edit that misses the holder's lines is only told to repeat itself
     if holder == "person":
         assert "the user" in denial and " message " not in denial
     else:
@@ -397,8 +397,10 @@ def test_a_tool_cannot_be_told_to_act_as_another_session(w):
 
 def test_a_tool_with_bad_arguments_fails_and_the_server_goes_on(w):
     a = w.session()
-    calls = [("claim", {}), ("claim", {"keys": {"a": 1}}), ("message", {"to": 5}), ("restore", {}), ("pause", {})]
+    calls = [("claim", {}), ("claim", {"keys": {"a": 1}}), ("message", {"to": 5})]
     assert [call for call in calls if not tool(a, call[0], **call[1])[1]] == []
+    for name in "restore", "pause", "commit", "undo", "forget":
+        assert a.rpc("tools/call", {"name": name, "arguments": {}})["error"]["code"] == -32602
     a.guard("claim", "task:menu")
     assert tool(a, "release", keys=[None])[1]
     assert held(w) == {a.id: ["task:menu"]}

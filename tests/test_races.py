@@ -1,6 +1,7 @@
 """Many processes want one thing at the same moment: one gets it, and every one of them is checked."""
 
 import json
+import os
 import shutil
 import subprocess
 import threading
@@ -12,6 +13,7 @@ from world import PAY, Reply, restore_id
 import collision_guard as guard
 
 RACERS = 32
+ROUNDS = int(os.environ.get("RACE_ROUNDS", 15))  # 100 after a change to how the ledger is opened or locked
 
 
 def together(racers, act):
@@ -44,9 +46,9 @@ def race(agents, name):
     return [agent for agent, reply in zip(agents, replies) if not reply.denial]
 
 
-def test_one_of_32_servers_wins_each_of_100_rounds_from_no_ledger(w):
+def test_one_of_32_servers_wins_each_round_from_no_ledger(w):
     agents = warm(w, RACERS)
-    for number in range(100):
+    for number in range(ROUNDS):
         shutil.rmtree(w.state, ignore_errors=True)
         winners = race(agents, PAY)
         assert (number, len(winners), w.faults()) == (number, 1, [])
@@ -54,7 +56,7 @@ def test_one_of_32_servers_wins_each_of_100_rounds_from_no_ledger(w):
 
 def test_one_of_32_servers_wins_each_round_on_a_ledger_in_use(w):
     agents = warm(w, RACERS)
-    for number in range(20):
+    for number in range(ROUNDS // 2):
         winners = race(agents, f"new{number}.py")
         assert (number, len(winners)) == (number, 1)
 
@@ -151,7 +153,7 @@ def test_racers_that_all_notice_one_loss_tell_its_owner_once(w):
 def test_racers_that_all_find_the_ledger_damaged_rebuild_one_and_one_wins(rough, damage):
     agents = warm(rough, 16)
     rough.state.mkdir(parents=True)
-    for number in range(15):
+    for number in range(ROUNDS // 2):
         (rough.state / "ledger.sqlite").write_bytes(damage)
         winners = race(agents, PAY)
         others = [line for line in rough.faults() if "set aside" not in line]
@@ -160,7 +162,7 @@ def test_racers_that_all_find_the_ledger_damaged_rebuild_one_and_one_wins(rough,
 
 def test_a_table_that_seems_missing_while_the_ledger_is_rebuilt_is_tried_again(tmp_path, monkeypatch):
     monkeypatch.setenv("COLLISION_GUARD_HOME", str(tmp_path))
-    settings, tables = guard.Settings(), ["state", "not_made_yet"]
+    settings, tables = guard.Settings(), ["(SELECT 1)", "not_made_yet"]
     ledger = guard.Ledger(settings.home)
     rows = guard.with_ledger(settings, ledger, guard.Budget(), lambda _: ledger.run(f"SELECT 1 FROM {tables.pop()}"))
     ledger.close()

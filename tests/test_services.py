@@ -255,6 +255,15 @@ def test_a_compose_project_covers_its_services(w, stop, start, denied):
     assert not other.retry().denial
 
 
+def test_a_compose_project_goes_by_the_name_in_its_file(w):
+    w.sh("printf 'name: store\\nservices:\\n  db: {}\\n' > compose.yaml && git add . && git commit -qm up")
+    stopper, other = w.session(), w.session(cwd=w.worktree("aside"))
+    succeeds(stopper, "docker compose stop db", WHY)
+    assert succeeds(other, "docker compose -p shop up -d db").silent
+    denial = succeeds(other, "docker compose up -d db").denial
+    assert WHY in denial and "store/db" in denial
+
+
 def test_a_compose_service_that_was_started_again_is_no_longer_stopped(w):
     stopper, other = w.sessions(2)
     succeeds(stopper, "docker compose down", WHY)

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from mishaps import DIE_AT_A_STEP
 from run import needed
 from world import CART, GUARD, LINES, PAY, PROJECT, TAX, Agent, Reply, restore_id
 
@@ -31,27 +32,6 @@ for command in json.loads(sys.argv[1]):
     server = subprocess.Popen(command)
     print(server.pid, flush=True)
     server.wait()
-"""
-# Runs before the guard. A step is an SQL statement that writes or a change to a file, whichever code makes it.
-DIE_AT_A_STEP = """
-import os, sqlite3, sys
-last, steps, connect = int(os.environ["DIE_AT"]), 0, sqlite3.connect
-def step():
-    global steps
-    steps += 1
-    os.write(2, b".")
-    if steps == last:
-        os.kill(os.getpid(), 9)
-def traced(*given, **more):
-    connection = connect(*given, **more)
-    connection.set_trace_callback(lambda text: text.lstrip().upper().startswith("SELECT") or step())
-    return connection
-def audit(event, given):
-    writes = event == "open" and given[2] & (os.O_WRONLY | os.O_RDWR)
-    if writes or event in ("os.rename", "os.remove", "os.link", "os.mkdir", "os.rmdir"):
-        step()
-sqlite3.connect = traced
-sys.addaudithook(audit)
 """
 
 
@@ -398,6 +378,7 @@ def make_everything(old):
     a.bash("git stash")
     a.write("saved.txt", "saved words\n")
     insist(b, "rm saved.txt")
+    succeed(b, "release", "saved.txt")  # which is as in HEAD again, so the present code would end that claim
     loss = restore_id(news(a))
     a.edit(PAY, "precious")
     a.edit(NOTES, "also precious")

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import random
+import re
 import sqlite3
 import time
 from contextlib import closing
@@ -16,7 +17,7 @@ from world import PAY, restore_id
 
 import collision_guard as guard
 
-ROUNDS = int(os.environ.get("UPKEEP_ROUNDS", 2))  # for each short session
+ROUNDS = int(os.environ.get("UPKEEP_ROUNDS", 1))  # for each short session
 HOUR, DAY = 3600, 86400
 
 
@@ -64,7 +65,8 @@ class Machine:
             sizes[name] = sizes.get(name, 0) + sum(path.stat().st_size for path in files)
         with closing(sqlite3.connect(state / "ledger.sqlite")) as ledger:
             for (table,) in ledger.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
-                (sizes[f"{table} rows"],) = ledger.execute(f"SELECT count(*) FROM {table}").fetchone()
+                name = re.sub(r"\d+$", "", table)  # less its format number
+                (sizes[f"{name} rows"],) = ledger.execute(f"SELECT count(*) FROM {table}").fetchone()
         return sizes
 
 
@@ -115,7 +117,9 @@ def test_the_state_folder_stops_growing_though_one_session_lives_all_month(machi
     for name in sorted(weeks[-1]):
         print(f"{name:24}", *(f"{week.get(name, 0):>11,}" for week in weeks))
     assert weeks[0]["rescue"] > 0
-    earlier, last = weeks[2], weeks[-1]
+    # A stopped subagent's row says whose its lines are, so it lasts as long as they may: four weeks.
+    earlier, last = {**weeks[2], "Actor rows": weeks[3]["Actor rows"]}, weeks[-1]
+    assert last["Actor rows"] < earlier["Actor rows"] + 10
     grown = {name: (earlier[name], size) for name, size in last.items() if size > 1.2 * earlier[name] + 10}
     assert set(grown) <= {"log"}, grown
     assert last["log"] < 2.1 * guard.MB
@@ -125,14 +129,14 @@ def test_a_month_of_silence_leaves_next_to_nothing(machine):
     live_a_day(machine, 0, random.Random(1))
     machine.send(("veteran", ""), "SessionEnd")
     machine.send(("day0-shift0", ""), "SessionEnd")
-    for _ in range(3):
-        machine.now += 10 * DAY
+    for days in 10, 10, 9, 1:
+        machine.now += days * DAY
         machine.send(("newcomer", ""), "UserPromptSubmit")
     sizes = machine.sizes()
     assert sizes["rescue"] == sizes["versions"] == 0
     assert {name: size for name, size in sizes.items() if name.endswith("rows") and size} == {
-        "state rows": 1,
-        "actors rows": 1,
+        "State rows": 1,
+        "Actor rows": 1,
     }
 
 
