@@ -25,7 +25,8 @@ Each section has one job and uses only those above it:
     Predicting  Plans, Shell syntax, Shell evaluation, Programs, Inline code, PowerShell, Git commands, Tools
     Knowing     Differences, Weaves, Ledger, Rescue, Wording
     Acting      Actors, Looking, Harm, Observing, Calls, Checking, Events
-    Doors       Payloads, Wiring, Self-test, Requests, Board, Claiming, Taking back, Committing, Entry
+    Doors       Payloads, Wiring, Self-test, Requests, Board, Claiming, Rewriting, Shares,
+                Committing, Taking back, Commands, Server, Entry
 
 A command hook pays for every import on every tool call, so a module that only some calls need is imported where it is
 used, and no regular expression is compiled before it is needed.
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     Word = list[Part]
     Program = Callable[["Shell", "Run"], "Output | None"]
     Content = tuple[bytes, bytes]  # a file's mode as git spells it, and its bytes; both are empty if it is absent
+    Rewrite = tuple[Content, Content]  # before and after
 
 __version__ = "0.2.0"
 
@@ -291,7 +293,7 @@ HOSTS = {
         title="Claude Code",
         hears="SessionStart UserPromptSubmit PreToolUse PostToolUse PostToolUseFailure PostToolBatch",
         tools="Edit|MultiEdit|Write|NotebookEdit|Bash|PowerShell|Monitor|Shell|Delete|apply_patch|Agent|TaskStop"
-        "|ExitWorktree|mcp__.*",
+        "|ExitWorktree|MCP:.*|mcp__.*",
         waits="AskUserQuestion|ExitPlanMode|WebFetch|WebSearch|Skill|TaskOutput",
         reader="Read",
         session="CLAUDE_CODE_SESSION_ID",
@@ -521,7 +523,8 @@ def write_private(path: str, data: bytes, durable: bool = False) -> None:
 
 def replace_file(path: str, data: bytes, mode: int = 0o600, durable: bool = True) -> None:
     """All or nothing."""
-    draft = os.path.join(os.path.dirname(path), f".collision-guard-{os.urandom(4).hex()}")
+    draft = os.path.join(os.path.dirname(path), f".collision-guard-{zlib.crc32(os.fsencode(path)):08x}")
+    remove_file(draft)  # of an attempt that was killed
     try:
         if stat.S_ISLNK(mode):
             os.symlink(os.fsdecode(data), draft)
@@ -797,11 +800,23 @@ class Git:
             blobs[name] = output[start : at - 1]
         return blobs
 
+    def index_entries(self, names: Collection[str]) -> dict[str, list[str]]:
+        """The mode, blob and stage of those of these files that are in the index."""
+        listing = self.names("ls-files", "-s", "--", *literal(names)) if names else []
+        return {name: fields.split() for fields, name in (line.split("\t", 1) for line in listing) if name in names}
+
+    def staged(self, names: Collection[str]) -> dict[str, Content]:
+        entries = self.index_entries(names)
+        blobs = self.blobs(blob for _, blob, _ in entries.values())
+        found = {name: (mode.encode(), blobs.get(blob, b"")) for name, (mode, blob, _) in entries.items()}
+        return {**dict.fromkeys(names, (NO_FILE, b"")), **found}
+
     def contents(self, commit: str, names: Collection[str]) -> dict[str, Content | None]:
         """These files as a checkout of the commit has them. None stands for one that is too large, or that only a
         filter which may not run could tell."""
-        specs = literal(names) if len(names) <= SMALL_FOLDER else []
-        listing = (line.split("\t", 1) for line in self.names("ls-tree", "-r", "-l", commit, "--", *specs))
+        if not names:
+            return {}
+        listing = (line.split("\t", 1) for line in self.names("ls-tree", "-r", "-l", commit, "--", *literal(names)))
         entries = {name: fields.split() for fields, name in listing if name in names and " blob " in fields}
         marks = self.names("check-attr", "--stdin", *CONVERSIONS, given=entries) if entries else []
         converted = {name for name, value in zip(marks[::3], marks[2::3]) if value not in ("unspecified", "unset")}
@@ -819,8 +834,9 @@ class Git:
 CONVERSIONS = ("filter", "ident", "working-tree-encoding")  # attributes that make a file differ from its blob
 
 
-def literal(names: Iterable[str]) -> list[str]:
-    return [":(literal)" + name for name in names]
+def literal(names: Collection[str]) -> list[str]:
+    """Pathspecs for these names. For more than fit on a command line, git is asked about all files."""
+    return [":(literal)" + name for name in names] if len(names) <= SMALL_FOLDER else []
 
 
 # ======================================================================================================================
@@ -1643,7 +1659,8 @@ class Run:
     """One program with its arguments."""
 
     def __init__(self, words: Sequence[str], stdin: Output) -> None:
-        self.name = words[0].replace("\\", "/").rpartition("/")[2].removesuffix(".exe").removesuffix(".cmd")
+        name = words[0].replace("\\", "/").rpartition("/")[2]
+        self.name = (name.lower() if WINDOWS else name).removesuffix(".exe").removesuffix(".cmd")
         self.words, self.stdin = list(words[1:]), stdin
         self.verb = ""  # its subcommand, once that has been taken off the words
 
@@ -1782,12 +1799,15 @@ def run_not(sh: Shell, node: Node, stdin: Output) -> Output:
 
 def run_if(sh: Shell, node: Node, stdin: Output) -> Output:
     """The children are a condition and a body in turn, and last perhaps an `else`."""
-    condition, body, *rest = node.children
-    others = [Node("if", rest)] if rest[1:] else rest
-    ok = run_node(sh, condition, stdin).ok
-    if ok is None:
-        return run_maybe(sh, [body, *others], stdin)
-    return joined([run_node(sh, branch, stdin) for branch in ([body] if ok else others)])
+    possible = []
+    for condition, body in zip(node.children[::2], node.children[1::2]):
+        ok = run_node(sh, condition, stdin).ok
+        possible += [body] * (ok is not False)
+        if ok:
+            break
+    else:
+        possible.append(node.children[-1] if len(node.children) % 2 else Node("list"))
+    return run_maybe(sh, possible, stdin) if possible[1:] else run_node(sh, possible[0], stdin)
 
 
 def run_rounds(sh: Shell, body: Node, name: str, values: Sequence[str]) -> Output:
@@ -3177,6 +3197,7 @@ class Repo:
         self.commits: dict[str, str] = {}
         self.stashes = git.checkout.stashes()
         self.is_shared = True  # some other actor is alive; if none is, it does not matter what a commit takes in
+        self.deleted: list[str] = []  # refs
         self.tip = "HEAD"
         self.new_commits = 0
         self.new_stashes: list[tuple[set[str], set[str]]] = []  # tracked and untracked names, the newest first
@@ -3280,11 +3301,11 @@ class Repo:
         for side in (*self.status, vars(self).get("untracked", set())) if how == REVERT else ():
             side -= names
 
-    def discard_in_submodules(self, pathspecs: Sequence[str] = ()) -> None:
+    def run_in_submodules(self, pathspecs: Sequence[str] = (), script: str = "git reset --hard") -> None:
         paths = re.findall(r"(?m)^\s*path *= *(.*\S)", read_text(self.checkout.root + "/.gitmodules"))
         for name in self.select(paths, pathspecs):
             if os.path.exists(f"{self.checkout.root}/{name}/.git"):
-                self.plan.git.append(GitCommand(f"{self.checkout.root}/{name}", ["reset", "--hard"]))
+                run_script(new_shell(self.plan, f"{self.checkout.root}/{name}"), script, Output())
 
     def will_make(self, kind: str) -> None:
         self.plan.makes.append((kind, self.checkout.root))
@@ -3299,9 +3320,13 @@ class Repo:
         old, short = self.commit(ref), ref.split("/", 2)[-1]
         self.stake_commits(COMMIT, old, new)
         if old and not new:
-            self.stake_listed(
-                COMMIT, old, "--not", "--exclude=" + short, "--branches", "--exclude=" + short, "--remotes"
+            self.deleted.append(ref)
+            others = (
+                word
+                for space in ("heads", "remotes")
+                for word in (*["--exclude=" + name for name in self.deleted], f"--glob=refs/{space}")
             )
+            self.stake_listed(COMMIT, old, "--not", *others)
         if old != new and ref.startswith("refs/heads/"):
             self.stake_object(BRANCH, short, f"branch:{self.checkout.common} {short}").others = [self.checkout.root]
 
@@ -3420,7 +3445,7 @@ def unstage(repo: Repo, pathspecs: Sequence[str]) -> None:
 def discard_all(repo: Repo, args: Args, target: str) -> None:
     repo.discard(repo.dirty() | repo.in_the_way(target))
     if repo.is_on(args, "--recurse-submodules", "submodule.recurse"):
-        repo.discard_in_submodules()
+        repo.run_in_submodules()
 
 
 def git_reset(repo: Repo, args: Args) -> None:
@@ -3452,7 +3477,7 @@ def restore_paths(repo: Repo, args: Args, source: str, pathspecs: Sequence[str])
         changed = repo.differences(repo.commit("HEAD"), repo.commit(source))
         repo.stake(REWRITE, REVERT, repo.select(changed, pathspecs), claims=True)
     if repo.is_on(args, "--recurse-submodules", "submodule.recurse"):
-        repo.discard_in_submodules(pathspecs)
+        repo.run_in_submodules(pathspecs)
 
 
 def git_restore(repo: Repo, args: Args) -> None:
@@ -3626,7 +3651,10 @@ def git_mv(repo: Repo, args: Args) -> None:
 
 def git_submodule(repo: Repo, args: Args) -> None:
     if args.operand(0) in ("update", "deinit") and args.has("-f --force"):
-        repo.discard_in_submodules(args.operands[1:])
+        repo.run_in_submodules(args.operands[1:])
+    elif args.operand(0) == "foreach":
+        words = repo.command.words[repo.command.words.index("foreach") + 1 :]
+        repo.run_in_submodules((), " ".join(Args(words, in_order=True).operands))
 
 
 def git_worktree(repo: Repo, args: Args) -> None:
@@ -3711,7 +3739,12 @@ def play_command(repo: Repo, verb: str, words: Sequence[str]) -> None:
     elif alias := repo.setting("alias." + verb):
         in_shell = alias.startswith("!")  # which git runs at the top of the checkout
         sh = new_shell(repo.plan, repo.checkout.root if in_shell else repo.command.cwd)
-        run_script(sh, " ".join([alias[1:] if in_shell else "git " + alias, *map(shell_word, words)]), Output())
+        text = " ".join([alias[1:] if in_shell else "git " + alias, *map(shell_word, words)])
+        if function := re.fullmatch(
+            r"!\s*(\w+) *\(\) *\{(.*)\} *; *\1", alias, re.DOTALL
+        ):  # the usual way to take arguments
+            text = re.sub(r'"?\$[@*]"?', lambda _: " ".join(map(shell_word, words)), function[2])
+        run_program(sh, ["sh", "-c", text, "git", *words], Output())
 
 
 # ======================================================================================================================
@@ -3894,6 +3927,7 @@ def add_remote(plan: Plan, server: str, given: dict[str, Any]) -> None:
 
 MAX_TEXT_FILE = 2 * MB  # a larger file, like one that is not text, counts as one line
 MAX_SEARCH = 40  # lines that are searched for a reformatted twin, or for a better place for a repeated line
+NEARBY = 10  # lines
 CHANGED, REFORMATTED, ADJUSTED = "changed", "reformatted", "adjusted"
 ONE_QUOTE = bytes.maketrans(b"'", b'"')
 
@@ -4008,7 +4042,8 @@ def reformatted_twins(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, 
 def resembles(old: bytes, new: bytes) -> bool:
     import difflib
 
-    matcher = difflib.SequenceMatcher(None, old.strip()[:200], new.strip()[:200], autojunk=False)
+    before, after = (line[:800].decode(errors="replace").strip()[:200] for line in (old, new))
+    matcher = difflib.SequenceMatcher(None, before, after, autojunk=False)
     return matcher.quick_ratio() >= 0.6 and matcher.ratio() >= 0.6
 
 
@@ -4070,6 +4105,16 @@ def joined_lines(parts: Iterable[bytes]) -> bytes:
     return b"".join([*(part if part.endswith((b"\n", b"\r")) else part + end for part in most), last])
 
 
+def is_there(base: bytes, splice: Splice, later: Sequence[Splice]) -> bool:
+    """Whether the later changes have put the splice's lines in already, at its place or within a few lines of it."""
+
+    def count(text: bytes) -> int:
+        return (b"\n" + text).count(b"\n" + splice.text)
+
+    near = [s for s in later if base.count(b"\n", min(s.end, splice.end), max(s.start, splice.start)) <= NEARBY]
+    return bool(near and weight(splice.text)) and count(spliced(base, near)) > count(base)
+
+
 def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
     """`present` with the changes from `base` to `wanted`, or None if both changed one line. `git merge-file` would
     call changes that merely touch a conflict, and two entries at the top of a changelog are the commonest case."""
@@ -4080,10 +4125,10 @@ def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
     later = [part for splice in differences(base, present) for part in classified(base, splice)]
     chosen = []
     for splice in differences(base, wanted):
-        said, old = essence(splice.text), base[splice.start : splice.end]
+        old = base[splice.start : splice.end]
         rivals = [other for other in later if splice.start < other.end != other.start < splice.end]
-        if weight(said) and essence(present).count(said) > essence(base).count(said):
-            continue  # it is there already
+        if (rivals or not old) and is_there(base, splice, later):
+            continue
         if any(other.kind == CHANGED for other in rivals):
             if splice.text or any(other.text for other in rivals) or present.count(old) >= base.count(old):
                 return None
@@ -4120,6 +4165,9 @@ class Change:
         self.actor, self.tick, self.kind = actor, tick, kind
 
 
+STRAY = Change(NOBODY, FOUND)  # stands for a difference from HEAD that no change accounts for
+
+
 class Piece:
     """Neighbouring lines with one history. A piece that is gone without `died` was undone; one that is here with
     `died` came back. `past` says that its removal was committed."""
@@ -4151,7 +4199,8 @@ class Piece:
     def removed_by(self) -> Change | None:
         """The uncommitted change that removes it."""
         died = None if self.here or self.past else self.died
-        return died if died and (self.head or died.actor != self.born.actor) else None
+        is_own = died and died.actor == self.born.actor and not self.head and self.born.kind != MOVED
+        return None if is_own else died
 
     def flip(self, harms: bool = True) -> None:
         if harms and self.here == self.was and not self.undid:
@@ -4167,6 +4216,7 @@ class Step:
         self.actor, self.tick, self.how = actor, tick, how
         self.seen = 0  # the tick of the version that it last read
         self.began = 0  # and that of its session's start
+        self.is_unattended = False  # it ran in the background, so the change may as well be the person's
         self.removes = False  # it leaves no file
         self.quotes = False  # it is an edit that quotes the lines that it changes
         self.deliberate = False  # it knew the whole of what it changed, so it brings nobody's lines back by chance
@@ -4337,14 +4387,14 @@ def undo_changes(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -
             if piece.here:
                 piece.flip()
             piece.died = None
-        elif removed and is_chosen(removed):
+        elif removed and is_chosen(removed) and (piece.head or not is_chosen(piece.born)):
             piece.flip()
 
 
-def undo_forgotten(pieces: list[Piece], splices: Sequence[Splice], step: Step) -> bool:
+def undo_forgotten(pieces: list[Piece], new: bytes, splices: Sequence[Splice], step: Step) -> bool:
     """A stale copy lacks whole changes. A plain diff would pair their lines with look-alikes of the writer's own, so
     they are undone first, and what then still differs is the writer's. Returns whether there were any."""
-    places = cut(pieces, "here", splices)
+    old, places = text_of(pieces), cut(pieces, "here", splices)
     changed = [splice for splice in splices if splice.kind == CHANGED]
     written = {essence(line) for splice in changed for line in lines_of(splice.text)}
     missing = {piece for splice in changed for piece in pieces[places[splice.start] : places[splice.end]] if piece.here}
@@ -4352,13 +4402,21 @@ def undo_forgotten(pieces: list[Piece], splices: Sequence[Splice], step: Step) -
     for piece in pieces:
         for change in {piece.born, piece.died or piece.born}:
             members.setdefault(change, []).append(piece)
+
+    def is_back(change: Change) -> bool:
+        """Whether the copy has lines that the change removed, and that its writer cannot have known to be gone."""
+        removed = b"".join(p.text for p in members[change] if p.died is change and p.head and not (p.here or p.was))
+        is_unseen = step.how == REPLACE and not step.has_seen(change) and change.kind != COSMETIC and weight(removed)
+        return bool(is_unseen) and new.count(removed) > old.count(removed)
+
     found = False
     for change in sorted(members, key=lambda change: -change.tick):
         brought = [p for p in members[change] if p.born is change and p.here and step.may_predate(p)]
         gone = [p for p in brought if p in missing and not written.issuperset(map(essence, lines_of(p.text)))]
         lost, whole = (sum(weight(piece.text) for piece in some) for some in (gone, brought))
         # A script or a person may have worked on the present version. Then most of the change is still there.
-        if not lost or (step.how != REPLACE and 2 * lost <= whole):
+        is_missing = lost and (step.how == REPLACE or 2 * lost > whole)
+        if not (is_missing or is_back(change)):
             continue
         found = True
         for piece in members[change]:
@@ -4372,23 +4430,45 @@ def undo_forgotten(pieces: list[Piece], splices: Sequence[Splice], step: Step) -
     return found
 
 
+def undo_reorderings(pieces: list[Piece], new: bytes, step: Step) -> None:
+    """When a stale copy puts two lines back in their old order, a diff may as well move the other one. So a step that
+    moved lines is undone if that brings the text nearer to the new one by the whole of that step."""
+
+    def distance(old: bytes, other: bytes) -> int:
+        return sum(len(lines_of(old[s.start : s.end])) + len(lines_of(s.text)) for s in differences(old, other))
+
+    unseen = (piece for piece in pieces if piece.here and not piece.head and step.may_predate(piece))
+    for tick, added in first(grouped(unseen, lambda piece: piece.born.tick).items(), MAX_HISTORY):
+        removed = {line for p in pieces if p.died and p.died.tick == tick and not p.here for line in lines_of(p.text)}
+        if any(weight(line) and line in removed for piece in added for line in lines_of(piece.text)):
+            is_chosen = functools.partial(lambda tick, change: change.tick == tick, tick)
+            present, earlier = text_of(pieces), without_work(pieces, is_chosen)
+            if distance(earlier, new) + distance(earlier, present) <= distance(present, new):
+                undo_changes(pieces, is_chosen)
+
+
 def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
     def is_likely(piece: Piece) -> bool:
         own = piece.born.actor == step.actor and not piece.head
         return own or step.may_predate(piece) if piece.here else step.may_bring_back(piece)
 
     def is_adjusted(before: bytes, after: bytes) -> bool:
-        return before in adjustable and essence(after) not in earlier and resembles(before, after)
+        if before not in adjustable or essence(after) in earlier:
+            return False
+        has_moved = before in lines_given or after in lines_taken  # as under an import sorter
+        return not has_moved and resembles(before, after)
 
     # A line that the person touched up stays its writer's, unless it is back as it was.
     adjustable = {line for p in pieces if not step.actor and p.born.actor and p.added_by() for line in lines_of(p.text)}
     earlier = {essence(line) for piece in pieces if adjustable and not piece.here for line in lines_of(piece.text)}
     old, splices = text_of(pieces), placed(pieces, "here", new, is_likely)
+    lines_given = {line for splice in splices if adjustable for line in lines_of(splice.text)}
+    lines_taken = {line for splice in splices if adjustable for line in lines_of(old[splice.start : splice.end])}
     return [part for splice in splices for part in classified(old, splice, is_adjusted if adjustable else None)]
 
 
 def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) -> None:
-    change = Change(step.actor, step.tick, SCRIPTED if step.how == SCRIPT else "")
+    change = Change(step.actor, step.tick, SCRIPTED if step.how == SCRIPT or step.is_unattended else "")
     new = Piece(splice.text, change, here=True, head=False)
     new.was = False
     above = [piece for piece in pieces[max(0, where.start - 1) : where.start] if piece.here]
@@ -4446,10 +4526,13 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
         return
     if step.how == UNDO and new == without_work(pieces, is_undoable(pieces, step.actor)):
         undo_changes(pieces, is_undoable(pieces, step.actor))
-    elif step.removes or new == text_of(pieces, "head"):
+    elif step.how == MOVE or new == text_of(pieces, "head"):
         undo_changes(pieces, lambda change: True)
+    may_be_stale = step.how in (REPLACE, REVERT, SCRIPT) and not step.removes
+    if may_be_stale:
+        undo_reorderings(pieces, new, step)
     splices = splices_for(pieces, new, step)
-    if step.how in (REPLACE, REVERT, SCRIPT) and undo_forgotten(pieces, splices, step):
+    if may_be_stale and undo_forgotten(pieces, new, splices, step):
         splices = splices_for(pieces, new, step)
     for splice, where in regions(pieces, "here", splices):
         apply_splice(pieces, splice, where, step)
@@ -4457,22 +4540,26 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
     trace_moved_lines(pieces, step)
     # A peer's change of which nothing is left, with nothing new in its place, was undone and not built on.
     standing = {piece.born if piece.here else piece.died for piece in pieces if not piece.was or piece.here}
-    for piece in pieces:
+    for piece in () if step.removes else pieces:
         if piece.undid is piece.born and piece.added_by() and standing.isdisjoint((piece.born, piece.died)):
             piece.died = None
 
 
-def is_committed_with(piece: Piece, is_chosen: Callable[[Change], bool]) -> bool:
-    """Whether a commit of the chosen changes has this piece. A difference that nobody made counts as NOBODY's."""
-    added, removed, stray = piece.added_by(), piece.removed_by(), Change(NOBODY, FOUND)
+def is_committed_with(piece: Piece, chosen: Collection[Change]) -> bool:
+    """Whether a commit of the chosen changes has this piece."""
+    added, removed = piece.added_by(), piece.removed_by()
     if piece.head:
-        return piece.here or not is_chosen(removed or stray)
-    return bool(added or piece.here) and is_chosen(added or stray) and not (removed and is_chosen(removed))
+        return piece.here or (removed or STRAY) not in chosen
+    return bool(added or piece.here) and (added or STRAY) in chosen and removed not in chosen
 
 
-def with_work(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -> bytes:
+def uncommitted_in(pieces: Iterable[Piece]) -> set[Change]:
+    return {change for piece in pieces for change in (piece.added_by(), piece.removed_by()) if change}
+
+
+def with_work(pieces: Iterable[Piece], chosen: Collection[Change]) -> bytes:
     """HEAD with those changes."""
-    return joined_lines(piece.text for piece in pieces if is_committed_with(piece, is_chosen))
+    return joined_lines(piece.text for piece in pieces if is_committed_with(piece, chosen))
 
 
 def without_work(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -> bytes:
@@ -4482,10 +4569,25 @@ def without_work(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -
     return joined_lines(piece.text for piece in copies if piece.here)
 
 
-def is_undoable(pieces: Iterable[Piece], actor: int) -> Callable[[Change], bool]:
-    """The actor's changes, except those that a peer has built on."""
+def is_undoable(pieces: Sequence[Piece], actor: int) -> Callable[[Change], bool]:
+    """The actor's changes, except those that a peer has built on, as any change in a moved file is on the move."""
+    changes = uncommitted_in(pieces)
     under = {piece.born for piece in pieces if piece.added_by() and not piece.here}
+    under |= {change for change in changes if change.kind == MOVED and any(c.actor != actor for c in changes)}
     return lambda change: change.actor == actor and change not in under
+
+
+def exact_commit(pieces: list[Piece], new: bytes) -> list[Piece]:
+    """The pieces that a commit flipped, if it holds all of the file or all of one actor's work. Most commits do, and
+    those need no guessing among repeated lines."""
+    if new == text_of(pieces):
+        return [piece for piece in pieces if piece.here != piece.head]
+    by_actor = grouped(uncommitted_in(pieces) | {STRAY}, lambda change: change.actor)
+    for changes in by_actor.values():
+        for chosen in ({*changes}, {*changes, *by_actor[NOBODY]}):
+            if new == with_work(pieces, chosen):
+                return [piece for piece in pieces if piece.head != is_committed_with(piece, chosen)]
+    return []
 
 
 def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[int]:
@@ -4493,38 +4595,32 @@ def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[
     never had was removed by `found`."""
     if new == text_of(pieces, "head"):
         return set()
-    flipped = [piece for piece in pieces if piece.here != piece.head] if new == text_of(pieces) else None
-    for actor in {change.actor for p in pieces for change in (p.added_by(), p.removed_by()) if change and not flipped}:
-        for group in ({actor}, {actor, NOBODY}):  # most commits hold just one actor's work, and those need no guessing
-            is_chosen = functools.partial(lambda group, change: change.actor in group, group)
-            if not flipped and new == with_work(pieces, is_chosen):
-                flipped = [piece for piece in pieces if piece.head != is_committed_with(piece, is_chosen)]
-    settled = set(mark_committed(flipped or []))
+    committed = set(mark_committed(exact_commit(pieces, new), found))
     for splice, where in regions(pieces, "head", placed(pieces, "head", new, lambda piece: piece.here != piece.head)):
         stranger = Piece(splice.text, found or Change(NOBODY, FOUND), here=False, head=True)
-        stranger.died = found
+        # Where it takes the place of lines that someone had replaced, their change now replaces it.
+        removers = [piece.removed_by() for piece in pieces[where] if piece.head]
+        stranger.died = found or (removers[0] if len(set(removers)) == 1 else None)
         going, back, _ = interleave(pieces, where, "head", stranger, lambda piece: not piece.head)
-        settled.update(mark_committed(going + back))
-    is_clean = new == text_of(pieces)
-    for piece in sorted(pieces, key=lambda piece: -piece.born.tick):  # what a committed change replaced is history
-        if (
-            piece.died
-            and not (piece.here or piece.head)
-            and (is_clean or piece.died in settled or piece.born in settled)
-        ):
-            settled.update([piece.born] if piece.added_by() else [])
+        committed.update(mark_committed(going + back, found))
+    # Uncommitted lines that a committed change replaced are history, and so is whatever they replaced in turn.
+    is_clean, absent = new == text_of(pieces), (piece for piece in pieces if not (piece.here or piece.head))
+    for piece in sorted(absent, key=lambda piece: -piece.born.tick):
+        if piece.died and (is_clean or piece.died in committed or piece.born in committed):
+            committed.update([piece.born] if piece.added_by() else [])
             piece.past = True
-    return {change.actor for change in settled}
+    return {change.actor for change in committed}
 
 
-def mark_committed(pieces: Iterable[Piece]) -> Iterator[Change]:
-    """Flips the pieces in HEAD, and yields the changes that this commits."""
+def mark_committed(pieces: Iterable[Piece], found: Change | None) -> Iterator[Change]:
+    """Flips the pieces in HEAD, and yields the changes that this commits. With `found`, no commit was made: a piece
+    that leaves HEAD was only taken to be there."""
     for piece in pieces:
         change = piece.removed_by() if piece.head else piece.added_by()
         piece.head = not piece.head
-        piece.past = not (piece.head or piece.here)
+        piece.past = not (piece.head or piece.here or found)
         piece.safe = piece.safe or piece.head == piece.was
-        yield from [change] if change else []
+        yield from [change] if change and not found else []
 
 
 def prune(pieces: list[Piece], found: Change) -> None:
@@ -4590,6 +4686,24 @@ class Weave:
         """Lines need a file to stand in, even when it was somebody else who made it."""
         mode, text = map(spell, self.strands)
         return mode[-6:] or (self.content()[0] or PLAIN_FILE) * bool(text), text
+
+    def is_removed_by_nobody(self) -> bool:
+        """Then what its writers had removed from it is no work of theirs, until the file is back."""
+        removers = [piece.removed_by() or STRAY for piece in self.strands[0] if piece.head]
+        return not text_of(self.strands[0]) and any(change.actor == NOBODY for change in removers)
+
+    def uncommitted(self) -> set[Change]:
+        return uncommitted_in(self.pieces())
+
+    def with_work(self, chosen: Collection[Change]) -> Content:
+        """To remove the file removes all of it, also the lines that somebody else had removed before."""
+        is_removal = text_of(self.strands[0], "head") and not with_work(self.strands[0], chosen)
+        return (NO_FILE, b"") if is_removal else self.spelled(lambda pieces: with_work(pieces, chosen))
+
+    def beneath(self, chosen: set[Change]) -> set[Change]:
+        """The other uncommitted changes that these build on: those whose lines they remove, and a move of the file."""
+        under = {piece.born for piece in self.pieces() if piece.removed_by() in chosen and not piece.head}
+        return (under | {change for change in self.uncommitted() if chosen - {STRAY} and change.kind == MOVED}) - chosen
 
     def take_step(self, content: Content, step: Step) -> None:
         step.removes = content[0] == NO_FILE
@@ -4657,7 +4771,7 @@ class Weave:
     def tally(self) -> dict[int, list[int]]:
         """For each writer with uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
         counts: dict[int, list[int]] = {}
-        for is_line, pieces in enumerate(self.strands):
+        for is_line, pieces in enumerate(() if self.is_removed_by_nobody() else self.strands):
             for piece in pieces:
                 for side, change in enumerate(
                     () if piece.here and piece.head else (piece.added_by(), piece.removed_by())
@@ -5084,16 +5198,21 @@ class Ledger:
         if isinstance(error, (Unchecked, Refusal, OSError)) or not self.connection or self.read_only:
             return False
         try:
-            is_whole = self.run("PRAGMA integrity_check(1)") == [("ok",)] and self.run("PRAGMA user_version") == [
-                (FORMAT,)
-            ]
-            return not (is_whole and [self.find(kind) for kind in TABLES][0])
+            is_whole = self.run("PRAGMA integrity_check(1)") == [("ok",)]
+            return not (is_whole and all(map(self.is_sound, TABLES)) and self.state())
         except sqlite3.OperationalError as second:
             return bool(re.search("no such|decode|format", str(second)))
         except Unchecked:
             return False
         except (sqlite3.DatabaseError, ValueError):
             return True
+
+    def is_sound(self, kind: type[Row]) -> bool:
+        """What SQLite's own check cannot know: that a table has its columns, and each holds what it should."""
+        rows, columns = self.find(kind), kind.__annotations__
+        types = {"str": (str,), "int": (int, float), "float": (int, float)}
+        is_typed = all(isinstance(value, types[columns[name]]) for row in rows for name, value in vars(row).items())
+        return is_typed and len(self.run(f"PRAGMA table_info({table_of(kind)})")) == len(columns)
 
     def has_moved(self) -> bool:
         """Or, for a copy in memory, has changed at all."""
@@ -5793,9 +5912,10 @@ def locate(ctx: Context, call: Call) -> None:
 
 def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
     """Whether a running call of the caller's says so, or is a script while no peer's has said so."""
-    calls = ctx.ledger.find(OpenCall, actor=ctx.me.id, checkout=checkout.root, denial="")
+    calls = ctx.ledger.find(OpenCall, checkout=checkout.root, denial="")
     latest = max((row.mark for row in ctx.ledger.find(Authorship, key=checkout.key(HEAD))), default=0)
-    return any(call.switches or (call.script and call.number > latest) for call in calls)
+    suspects = [call for call in calls if call.switches] or [c for c in calls if c.script and c.number > latest]
+    return any(call.actor == ctx.me.id for call in suspects)
 
 
 # ======================================================================================================================
@@ -5953,6 +6073,8 @@ class Survey:
         look.weave = weave or first_weave(ctx, look)
         if look.source or look.weave.content() != look.content:
             self.blame(look)
+        if look.moved_away:
+            look.step.how = MOVE
         if look.source and (moved := load_weave(ctx, look.source)):
             moved.move(Change(look.step.actor, look.step.tick - 1, MOVED))
             look.weave, look.step.how = moved, EDIT
@@ -5982,7 +6104,8 @@ class Survey:
         step.seen = (self.ctx.ledger.one(View, key=file.key, actor=actor.id) or View()).seen
         # Git cannot give a private file back, so all that it held is at stake if it was never read.
         step.began = 0 if file.private and not step.seen else actor.parent or actor.id
-        if look.intent:
+        if look.intent and look.call:
+            step.is_unattended = bool(look.call.background)
             step.how, step.quotes = look.intent.how, bool(look.intent.quotes)
             step.deliberate = step.quotes or (step.how == REPLACE and step.seen >= file.tick)
 
@@ -6097,7 +6220,9 @@ def notes_for(ctx: Context, look: Look, writer: int, is_stashed: bool) -> tuple[
     # A script's or git's text does not show which lines it hits, so those are kept even if they were the caller's to change.
     allowed = IN_SILENCE if step.how in (SCRIPT, REVERT) else None
     if writer == step.actor:
-        return allowed if writer else None
+        # What changed during its own script may have been the person's doing.
+        is_doubtful = any(p.undid and p.undid.kind == SCRIPTED and p.undid.tick > step.seen for p in pieces)
+        return None if not writer else IN_SILENCE if is_doubtful and step.how == REPLACE else allowed
     if writer == NOBODY and step.seen and not has_seen and step.how in (REPLACE, REMOVE):
         return "", "outside"
     if writer == NOBODY:
@@ -6106,10 +6231,10 @@ def notes_for(ctx: Context, look: Look, writer: int, is_stashed: bool) -> tuple[
         return "set aside", ""
     if step.actor == NOBODY:
         return "gone", ""
-    if is_knowing and (writer == ctx.actor(step.actor).parent or not is_live(ctx, writer)):
+    if is_knowing and writer == ctx.actor(step.actor).parent:
         return allowed
     if not is_live(ctx, writer):
-        return "lost", "left"  # the first is for the day that it is resumed
+        return IN_SILENCE if is_knowing else ("lost", "left")  # it hears on the day that it is resumed
     if is_knowing and all(piece.added_by() for piece in pieces):
         return "built on", ""
     return "lost", {SCRIPT: "blamed", RESTORE: ""}.get(step.how, "destroyed")
@@ -6382,6 +6507,7 @@ def drop_file(ctx: Context, file: File) -> None:
 # Calls: what is recorded when a call that was let through ends, or is found to have ended
 # ======================================================================================================================
 
+WATCHED = 256  # of the caller's newest files are looked at after each call; all of them at a prompt and around a script
 RESERVATION = 5 * MINUTE  # how long a write that has not happened yet blocks others
 MADE_BY_REFLOG = r"commit|cherry-pick|revert|am\b|.*\((?:pick|reword|squash|fixup|continue|edit)\)|.*: Merge made"
 
@@ -6512,6 +6638,8 @@ def finish_call(ctx: Context, call: OpenCall, reported: bool = False, failed: bo
         if call.script and call.checkout:
             times = {"began": call.began, "ended": ctx.disk_time, "at": ctx.now}
             ledger.put(Script(actor=call.actor, checkout=call.checkout, **times))
+        if call.switches and reported:
+            ledger.put(Authorship(key=f"{HEAD}:{key_of(call.checkout)}", actor=actor, mark=ledger.tick(), at=ctx.now))
         tell_of_rivals(ctx, ctx.actor(actor), rivals)
 
 
@@ -6601,31 +6729,36 @@ def tend_calls(ctx: Context) -> None:
 
 
 def tend_stashes(ctx: Context) -> None:
-    """Tells of stash entries that have left the list. One that is gone while its lines are not back is a loss."""
+    """Finds stashed lines that are back, and tells of entries that have left the list."""
     for row in ctx.ledger.find(Stashed):
-        checkout, commit = ctx.checkout(row.checkout), row.key.partition(":")[2]
-        if not checkout or commit in checkout.stashes():
+        checkout = ctx.checkout(row.checkout)
+        is_listed = not checkout or row.key.partition(":")[2] in checkout.stashes()
+        if is_listed and row.actor != ctx.me.id:
             continue
-        loss, writer, taker = Loss(ctx.home, row.loss or "none"), ctx.actor(row.actor), ctx.actor(ctx.owner(row.taker))
-        is_back = (
-            any(present == wanted for present, wanted in restored(loss).values()) if loss.files else row.verb != "drop"
-        )
-        is_lost = not is_back and row.verb in ("", "drop")
-        kind = "stash gone" * is_lost if not taker.id else "stash dropped" if is_lost else "stash taken"
-        with ctx.ledger:
-            if not ctx.ledger.has(row):
-                continue
-            ctx.ledger.remove(row)
-            ctx.ledger.drop(Note, actor=row.actor, kind="set aside")
-            fields = {"commit": commit[:7], "loss": row.loss * is_lost}
-            if (
-                kind
-                and taker.id != writer.id
-                and not (is_back and not ctx.ledger.one(Authorship, key=row.key, actor=row.actor))
-            ):
-                ctx.tell(writer, kind, other=taker, **fields)
-                if kind == "stash dropped":
-                    ctx.tell(taker, "stash destroyed", other=writer, **fields)
+        loss = Loss(ctx.home, row.loss or "none")
+        paths = {key_of(path): path for path in first(loss.paths(), WATCHED)}
+        if observe(ctx, paths) and not is_listed:
+            is_back = bool(ctx.ledger.by_key(Work, paths, actor=row.actor))
+            is_back = is_back or any(present == wanted for present, wanted in restored(loss).values())
+            tell_of_stash(ctx, row, is_lost=row.verb in ("", "drop") and not is_back if paths else row.verb == "drop")
+
+
+def tell_of_stash(ctx: Context, row: Stashed, is_lost: bool) -> None:
+    ledger, writer, taker = ctx.ledger, ctx.actor(row.actor), ctx.actor(ctx.owner(row.taker))
+    commit, loss = row.key.partition(":")[2][:7], row.loss if is_lost else ""
+    with ledger:
+        if not ledger.has(row):  # another process was first
+            return
+        ledger.remove(row)
+        ledger.drop(Note, actor=row.actor, kind="set aside")
+        if taker.id == writer.id:
+            return
+        if is_lost:
+            ctx.tell(writer, "stash dropped" if taker.id else "stash gone", other=taker, commit=commit, loss=loss)
+        if is_lost and taker.id:
+            ctx.tell(taker, "stash destroyed", other=writer, commit=commit, loss=loss)
+        elif taker.id and ledger.one(Authorship, key=row.key, actor=row.actor):
+            ctx.tell(writer, "stash taken", other=taker, commit=commit)
 
 
 # ======================================================================================================================
@@ -6843,18 +6976,22 @@ def kill_effects(ctx: Context, kills: Iterable[tuple[str, str]]) -> Iterator[Eff
                 yield effect
 
 
+def may_be_own(ctx: Context, checkout: Checkout, names: Iterable[str]) -> list[str]:
+    """Of the files that git lists as changed, those that are followed or that changed during a script of the caller's."""
+    paths = [f"{checkout.root}/{name}" for name in names if not name.endswith("/")]
+    known = ctx.ledger.files(map(key_of, paths))
+    unknown = first((path for path in paths if key_of(path) not in known), MAX_FILES)
+    probable = [path for path in unknown if probable_writer(ctx, path, checkout.root) == ctx.me.id]
+    return [file.path for file in known.values()] + [path for path in probable if is_guarded(path, ctx.settings)]
+
+
 def own_files(ctx: Context, folders: Collection[str]) -> dict[str, str]:
-    """The files at or beneath these paths in which the caller has work, or probably has."""
-    paths = {work.key: work.path for work in ctx.ledger.find(Work, actor=ctx.me.id)}
-    for checkout in filter(None, {ctx.checkout(folder) for folder in folders}):
-        changed = (f"{checkout.root}/{name}" for name in first(ctx.git(checkout).status("-uall"), MAX_FILES))
-        paths.update({key_of(p): p for p in changed if probable_writer(ctx, p, checkout.root) == ctx.me.id})
+    """The files at or beneath these paths in which the caller may have work."""
+    paths = [work.path for work in ctx.ledger.find(Work, actor=ctx.me.id)]
+    for checkout in filter(None, set(map(ctx.checkout, folders))):
+        paths += may_be_own(ctx, checkout, ctx.git(checkout).status("-uall"))
     wanted = set(map(key_of, folders))
-    return {
-        key: path
-        for key, path in paths.items()
-        if not wanted.isdisjoint(keys_around(key)) and is_guarded(path, ctx.settings)
-    }
+    return {key_of(path): path for path in paths if not wanted.isdisjoint(keys_around(key_of(path)))}
 
 
 def prepare_command(ctx: Context, plan: Plan) -> None:
@@ -7083,6 +7220,13 @@ def touched_lines(ctx: Context, call: Call, conflicts: Sequence[Conflict], facts
     )
 
 
+def shortened(ctx: Context, paths: list[str]) -> list[str]:
+    """Many files as their common folder, if the caller has no other work beneath that."""
+    folder = os.path.commonpath(paths).replace(os.sep, "/") if len(paths) > MAX_NAMED else ""
+    is_all = folder and len(ctx.ledger.find(Work, key=beneath(key_of(folder)), actor=ctx.me.id)) == len(paths)
+    return [folder] if is_all else paths[:SMALL_FOLDER]
+
+
 def way_on(ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Sequence[Effect], facts: Facts) -> str:
     """For the conflicts of one rule."""
     me, lead = ctx.me, conflicts[0]
@@ -7111,7 +7255,7 @@ def way_on(ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Seq
         if can_send
         else f"or ask: {guard_command()} message {address} 'TEXT'",
         keys=operands(first(dict.fromkeys(conflict.path for conflict in conflicts), MAX_NAMED), me.cwd),
-        own=operands(own if len(own) <= MAX_NAMED else [os.path.commonpath(own).replace(os.sep, "/")], me.cwd),
+        own=operands(shortened(ctx, own), me.cwd),
         cd=f"cd {operands([root], me.cwd)} && " * (root != me.checkout),
         spare=operands([spare], me.cwd),
         yours=f"Yours: {lead.why}." if lead.why else "You have none.",
@@ -7166,8 +7310,6 @@ def reserve(ctx: Context, opened: OpenCall, intents: Sequence[Intent], effects: 
     for effect in effects:
         if effect.rule == STASH:
             ledger.change(Stashed, {"taker": me.id, "verb": effect.manager}, key=effect.key)
-        elif effect.rule == HEAD:
-            ledger.put(Authorship(key=f"{HEAD}:{key_of(effect.path)}", actor=me.id, mark=opened.number, at=ctx.now))
     edits = (e for e in effects if e.how in (EDIT, MOVE) and e.rule == HELD and e.claims)
     behind = [c for effect in edits for c in stale(effect, facts) if ctx.is_first(me.id, c.key, "behind", c.mark)]
     if behind:
@@ -7250,7 +7392,6 @@ def check(ctx: Context, call: Call, plan: Plan) -> str:
 # Events: what is done for each one, and the upkeep between them
 # ======================================================================================================================
 
-WATCHED = 32  # of the caller's newest files are looked at after each call; all of them at a prompt and around a script
 MAX_VERSIONS = 500 * MB  # of all weaves
 MAX_BRIEFED = 5  # peers, and stopped services
 MAX_CONTEXT = 6000  # characters of notes at a time: Claude Code cuts a longer context short
@@ -7501,6 +7642,13 @@ def upkeep(ctx: Context) -> None:
             (remove_folder if folder == "damaged" else remove_file)(path)
 
 
+def is_last_event(ctx: Context, call: Call) -> bool:
+    """Whether no later event of this tool call is sure to reach the guard. That one does the routine work."""
+    if call.event == BEFORE:
+        return is_blind(call, ctx.me) or (ctx.idle and call.door == "command")
+    return not (call.event == AFTER and call.door == "server" and ctx.me.batches)
+
+
 def handle(ctx: Context, call: Call) -> Verdict:
     ctx.disk_time = touch(f"{ctx.home}/ran/{call.host} {call.door} {call.event}")
     ctx.me = arrive(ctx, call, call.agent)
@@ -7511,7 +7659,7 @@ def handle(ctx: Context, call: Call) -> Verdict:
     verdict = EVENTS[call.event](ctx, call)
     if verdict.denial or ctx.me.fate or call.event == END:
         return verdict  # notes wait: a host may drop them beside a denial
-    may_be_last = call.event != BEFORE or is_blind(call, ctx.me) or (ctx.idle and call.door == "command")  # of its call
+    may_be_last = is_last_event(ctx, call)
     try:
         if may_be_last:
             tend_calls(ctx)
@@ -7709,11 +7857,12 @@ HOOK_CODE = (
 GONE = "Collision Guard is off: its file or its Python has moved. Run its install command again."
 
 
-def in_any_shell(sh_command: str, python_arguments: str) -> str:
+def in_any_shell(sh_command: str, python_arguments: str, alert: str = "") -> str:
     """Without Git Bash, Windows runs a hook in PowerShell, and one that it cannot parse blocks the call. To PowerShell
     the first half of this line is a string, and to sh the second half is a comment."""
-    run = f"try {{ & $p {python_arguments} 2>$null; if ($LASTEXITCODE -eq 0) {{ break }} }} catch {{}}"
+    run = f"try {{ & $p {python_arguments} 2>$null; if ($LASTEXITCODE -eq 0) {{ exit 0 }} }} catch {{}}"
     powershell = f"foreach ($p in $env:COLLISION_GUARD_PYTHON,'python','py') {{ {run} }}"
+    powershell += f"; '{json.dumps({'systemMessage': alert})}'" if alert else ""
     return f"echo \\' >/dev/null; {sh_command}; exit 0 #' >$null; {powershell}; exit 0"
 
 
@@ -7731,7 +7880,7 @@ def hook_handler(host: str, file: str, event: str = "", reads: bool = False) -> 
     alert = f'{is_there} || echo "{{\\"systemMessage\\": \\"{GONE}\\"}}"; ' * (event == BEGIN and host != "codex")
     if not os.path.isabs(file):
         command = in_any_shell(
-            f"{alert}{quiet}{python} {words}{path} 2>/dev/null", words + path.replace("$C", "$env:C", 1)
+            f"{alert}{quiet}{python} {words}{path} 2>/dev/null", words + path.replace("$C", "$env:C", 1), alert and GONE
         )
     elif WINDOWS and host == "claude":  # which may use Git Bash or PowerShell, so no shell is used at all
         return {**handler, "command": sys.executable, "args": ["-IS", "-c", HOOK_CODE, "hook", host, file]}
@@ -8299,7 +8448,8 @@ WIDTH = 80
 def catch_up(ctx: Context, verify: bool = False) -> None:
     """A session that has ended or is idle makes no call at which changes to its files would be found."""
     tend_calls(ctx)
-    files, ctx.is_command = ctx.ledger.find(File, dirty=1), False
+    ctx.is_command = False  # which would ask git anew about every file
+    files = ctx.ledger.find(File, dirty=1) + ctx.ledger.find(File, dirty=0, until=Between(ctx.now + DAY))
     observe(ctx, {file.key: file.path for file in files}, {file.key for file in files if verify})
     tend_stashes(ctx)
 
@@ -8600,25 +8750,30 @@ def wait_command(request: Request) -> str:
 
 
 # ======================================================================================================================
-# Taking back: the commands that show a session's own lines, undo them, and restore lost ones
+# Rewriting: how a command reads weaves, shows a patch and replaces files
 # ======================================================================================================================
 
 
 def weaves_of(ctx: Context, paths: dict[str, str]) -> dict[str, Weave]:
     """By path, and up to date with the files and with HEAD."""
-    ctx.positions.clear()
-    if not observe(ctx, paths, verify=paths):
-        raise Refusal(f"could not record what these files hold; is the disk of {ctx.home} full? Nothing was changed.")
-    for git in (git for git in ctx.gits.values() if git.problem):
-        raise Refusal(f"{git.problem}. Nothing was changed.")
+    look_closely(ctx, paths, verify=paths)
+    if problem := max((git.problem for git in ctx.gits.values()), default=""):
+        raise Refusal(f"{problem}. Nothing was changed.")
     weaves = {file.path: load_weave(ctx, file) for file in ctx.ledger.files(paths).values()}
     if not all(weaves.values()):
         raise Outdated
     return {path: weave for path, weave in weaves.items() if weave}
 
 
-def patch_of(changes: dict[str, tuple[Content, Content]], is_for_terminal: bool) -> bytes:
-    """Git writes it, from two scratch folders, so that modes, odd names and binary files come out as `git apply` wants."""
+def look_closely(ctx: Context, paths: dict[str, str], verify: Collection[str] = ()) -> None:
+    ctx.positions.clear()
+    if not observe(ctx, paths, verify):
+        raise Refusal(f"cannot save what the files hold; is the disk of {ctx.home} full? Nothing was changed.")
+
+
+def patch_of(changes: dict[str, Rewrite]) -> bytes:
+    """Git writes it, from two scratch folders, so that modes, odd names and binary files come out as `git apply` wants
+    them. A terminal gets no control characters."""
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="collision-guard-") as folder:
@@ -8628,69 +8783,66 @@ def patch_of(changes: dict[str, tuple[Content, Content]], is_for_terminal: bool)
                 put_content(f"{folder}/{side}/{name}", contents[at], durable=False)
         git = Git(Checkout(folder, folder), Budget(HOUR))
         git.overrides += ["core.autocrlf=false", "core.quotePath=false"]
-        patch_text = git.output(
-            "diff",
-            "--no-index",
-            "--no-prefix",
-            "--no-renames",
-            "--no-color",
-            "--no-ext-diff",
-            "--no-textconv",
-            "--binary",
-            "a",
-            "b",
-        )
+        plainly = ("--no-prefix", "--no-renames", "--no-color", "--no-ext-diff", "--no-textconv", "--binary")
+        text = git.output("diff", "--no-index", *plainly, "a", "b")
     if git.problem:
         raise Refusal(git.problem)
-    patch_text = re.sub(rb'(?m)^(diff --git "?)[ab](/.* "?)[ab]/', rb"\1a\2b/", patch_text)
-    return re.sub(rb"[\0-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]", b"?", patch_text) if is_for_terminal else patch_text
+    text = re.sub(rb'(?m)^(diff --git "?)[ab](/.*?"? "?)[ab]/', rb"\1a\2b/", text)
+    return re.sub(rb"[\0-\x08\x0b-\x1f\x7f]|\xc2[\x80-\x9f]", b"?", text) if os.isatty(1) else text
 
 
-def rewrite_files(
-    ctx: Context,
-    request: Request,
-    how: str,
-    changes: dict[str, tuple[Content, Content]],
-    permissions: dict[str, int] | None = None,
-) -> tuple[list[str], str, str]:
+class Rewriting:
     """Replaces files as a call like any other, so that observing it saves what they held, even if this process is
-    killed. Returns the paths that it changed, why it stopped if it did, and the ID that takes it back."""
-    ledger, paths = ctx.ledger, {key_of(path): path for path in changes}
-    call = request.call or OpenCall(session=ctx.me.session, actor=ctx.me.id, at=ctx.now, unreported=1)
-    if too_large := [path for path, (old, _) in changes.items() if old[1].startswith(TOO_LARGE)]:
-        raise Refusal(f"{listed(too_large, request.cwd)} is too large to save first. Nothing was changed.")
-    is_saved = not ledger.read_only or len(ledger.by_key(Intent, paths, call=call.number)) == len(paths)
-    if not is_saved and (
-        how == UNDO or request.flag("force") or (request.text("to") and any(old[0] for old, _ in changes.values()))
-    ):
-        raise Refusal(
-            f"what it would replace cannot be saved first, since {ctx.home} is read-only. Name the files in the command itself, or run it outside the sandbox. Nothing was changed."
-        )
-    if not observe(ctx, paths, verify=paths if how != RESTORE else ()):
-        raise Refusal(
-            f"what it would replace cannot be saved first; is the disk of {ctx.home} full? Nothing was changed."
-        )
-    with ledger:
-        call.number = call.number or ledger.tick()
-        ledger.put(
-            *[call] * (not request.call),
-            *(Intent(call=call.number, key=k, actor=ctx.me.id, path=p, how=how) for k, p in paths.items()),
-        )
-    done: list[str] = []
-    problem = ""
-    try:
-        for path, (old, new) in changes.items():
-            if content_of(path) != old or (os.path.isdir(path) and not os.path.islink(path)):
-                raise Refusal("it has changed meanwhile, or a folder is in its place")
-            put_content(path, new, (permissions or {}).get(path, 0o644), durable=len(done) < MAX_SYNCED)
-            done.append(path)
-    except (Refusal, OSError, KeyboardInterrupt) as error:
-        cause = error.strerror if isinstance(error, OSError) else str(error) or "interrupted"
-        problem = f"stopped at {listed(first((path for path in changes if path not in done), 1), request.cwd)}: {cause}"
-    ctx.finishing = call.number
-    if observe(ctx, paths) and not request.call:
-        finish_call(ctx, call)
-    return done, problem, loss_id(ctx, call, WHOLE_CALL) * bool(done and is_saved)
+    killed. In a sandbox the hook before the command has named the files, and the hook after it saves them."""
+
+    def __init__(self, ctx: Context, request: Request, how: str, changes: dict[str, Rewrite]) -> None:
+        self.ctx, self.request, self.how, self.changes = ctx, request, how, changes
+        self.call = request.call or OpenCall(session=ctx.me.session, actor=ctx.me.id, at=ctx.now, unreported=1)
+        self.paths = {key_of(path): path for path in changes}
+        named = ctx.ledger.by_key(Intent, self.paths, call=self.call.number)
+        self.is_saved = not ctx.ledger.read_only or len(named) == len(self.paths)
+        self.done: list[str] = []
+        self.problem = ""  # why it stopped early
+
+    def insist_on_saving(self) -> None:
+        if not self.is_saved and any(old[0] for old, _ in self.changes.values()):
+            raise Refusal(
+                f"what it would replace cannot be saved first, since {self.ctx.home} is read-only. In a sandbox, spell "
+                "the command out, with no variables. Nothing was changed."
+            )
+
+    def run(self, permissions: dict[str, int]) -> None:
+        ctx, call, cwd = self.ctx, self.call, self.request.cwd
+        if large := [path for path, pair in self.changes.items() if any(c[1].startswith(TOO_LARGE) for c in pair)]:
+            raise Refusal(f"{listed(large, cwd)} is too large to save first; use --to. Nothing was changed.")
+        look_closely(ctx, self.paths)
+        with ctx.ledger:
+            call.number = call.number or ctx.ledger.tick()
+            intents = (
+                Intent(call=call.number, key=k, actor=ctx.me.id, path=p, how=self.how) for k, p in self.paths.items()
+            )
+            ctx.ledger.put(call, *intents)
+        try:
+            for path, (old, new) in self.changes.items():
+                if content_of(path) != old:
+                    raise Refusal("it has changed meanwhile")
+                put_content(path, new, permissions.get(path, 0o644), durable=len(self.done) < MAX_SYNCED)
+                self.done.append(path)
+        except (Refusal, OSError, KeyboardInterrupt) as error:
+            cause = getattr(error, "strerror", None) or str(error) or "it was interrupted"
+            self.problem = f"stopped at {listed(list(self.changes)[len(self.done) :][:1], cwd)}: {cause}"
+        ctx.finishing = call.number
+        if observe(ctx, self.paths) and not self.request.call:
+            finish_call(ctx, call)
+        ctx.log(self.how, ctx.me, listed(self.done, "", 3))
+
+    def report(self, did: str, or_else: str, problem: str) -> str:
+        lines = [f"{did} {listed(self.done, self.request.cwd)}."] * bool(self.done)
+        if self.done and self.is_saved:
+            lines.append(
+                f"What it replaced is saved: {guard_command()} restore {loss_id(self.ctx, self.call, WHOLE_CALL)}"
+            )
+        return report(lines or [or_else] * (not (self.problem or problem)), self.problem or problem)
 
 
 def report(lines: Iterable[str], problem: str) -> str:
@@ -8702,115 +8854,104 @@ def report(lines: Iterable[str], problem: str) -> str:
     return text
 
 
-def undo_command(ctx: Context, request: Request) -> str:
-    me, named = caller(ctx, request), request.paths()
-    if not named:
-        raise Refusal("name the files or folders in which to undo your changes")
-    weaves = weaves_of(ctx, own_files(ctx, named))
-    for path in (path for path in named if not os.path.lexists(path) and not any(is_beneath(p, path) for p in weaves)):
-        raise Refusal(f"{listed([path], request.cwd)} is not there. Nothing was changed.")
-    changes, built_on = {}, []
-    for path, weave in weaves.items():
-        wanted = weave.spelled(lambda pieces: without_work(pieces, is_undoable(pieces, me.id)))
-        is_under = any(piece.born.actor == me.id and piece.added_by() and not piece.here for piece in weave.pieces())
-        built_on += [path] * is_under
-        if wanted[1].startswith(TOO_LARGE):
-            raise Refusal(f"{listed([path], request.cwd)} was too large to copy. Nothing was changed.")
-        if wanted != weave.content():
-            changes[path] = weave.content(), wanted
-    done, problem, name = rewrite_files(ctx, request, UNDO, changes) if changes else ([], "", "")
-    ctx.log("undo", me, listed(done, "", 3))
-    if built_on and not problem:
-        problem = f"in {listed(built_on, request.cwd)} a peer has built on lines of yours, and those were left alone"
-    summary = (
-        f"Undid your changes to {listed(done, request.cwd)}."
-        if done
-        else "You have no uncommitted changes there." * (not problem)
-    )
-    return report([summary, name and f"To have them back: {guard_command()} restore {name}"], problem)
+# ======================================================================================================================
+# Shares: the caller's part of what is uncommitted in a checkout, and the command that shows it
+# ======================================================================================================================
+
+BUILDS_ON_OTHERS = "your changes build on uncommitted ones that are not yours"
+ONLY_PROBABLE = "they changed while a command of yours ran, and may be yours"
 
 
-def losses_text(ctx: Context, request: Request) -> str:
-    lines = [
-        f"{loss.id}  {ago(loss.at, ctx.now)}, {escaped(loss.cause)}\n    {listed(loss.paths(), request.cwd, 5)}"
-        for loss in all_losses(ctx.home)
-    ]
-    return (
-        "\n".join([*lines, f"\nTo have one back: {guard_command()} restore ID"]) if lines else "Nothing has been saved."
-    )
+def checkout_for(request: Request) -> Checkout:
+    checkout = checkout_of(real_path(request.cwd))
+    if not checkout:
+        raise Refusal(f"{quoted(request.cwd)} is not in a git checkout")
+    return checkout
 
 
-def elsewhere(paths: Collection[str], target: str) -> dict[str, str]:
-    """One file goes to the target, and several go beneath it as they lay beneath their common folder."""
-    if len(paths) == 1 and not os.path.isdir(target) and not target.endswith("/"):
-        return dict.fromkeys(paths, real_path(target, follow=False))
-    base = os.path.commonpath([os.path.dirname(path) for path in paths])
-    return {path: real_path(os.path.join(target, os.path.relpath(path, base)), follow=False) for path in paths}
+class Share:
+    def __init__(self, ctx: Context, request: Request) -> None:
+        self.ctx, self.checkout, self.named = ctx, checkout_for(request), request.paths()
+        self.status = ctx.git(self.checkout).status("-uall")
+        self.weaves: dict[str, Weave] = {}  # by name, for each file that has a part
+        self.chosen: dict[str, set[Change]] = {}  # and its changes; STRAY stands for those that nobody made
+        self.contents: dict[str, Content] = {}  # and HEAD's version with those changes
+        self.left_out: dict[str, list[str]] = {}  # paths by reason
+        self.built_on: dict[int, list[str]] = {}  # paths by the live peer whose lines the caller changed there
+        for path, weave in weaves_of(ctx, {key_of(path): path for path in self.candidates(request.cwd)}).items():
+            self.add(path, weave)
 
+    def candidates(self, cwd: str) -> list[str]:
+        ctx, root = self.ctx, self.checkout.root
+        changed = [f"{root}/{name}" for name in self.status if not name.endswith("/")]
+        for path in self.named:
+            if not (is_beneath(path, root) and (os.path.lexists(path) or any(is_beneath(p, path) for p in changed))):
+                raise Refusal(f"{listed([path], cwd)} is no file or folder of this checkout")
+        if self.named:
+            return [path for path in changed if any(is_beneath(path, folder) for folder in self.named)]
+        return may_be_own(ctx, self.checkout, self.status)
 
-def restore_loss(ctx: Context, request: Request) -> str | bytes:
-    name, target = request.text("id"), request.text("to") and absolute(from_home(request.text("to")), request.cwd)
-    caller(ctx, request)
-    catch_up(ctx)
-    if not name:
-        return losses_text(ctx, request)
-    loss = Loss(ctx.home, name if name.isalnum() else "none")
-    if not loss.files:
-        raise Refusal(f"nothing is saved as {quoted(name)}; `restore` with no ID lists what is")
-    results, permissions = (
-        restored(loss, request.flag("force") or bool(target)),
-        {e["path"]: e["permissions"] for e in loss.files},
-    )
-    if target:
-        places = elsewhere(results, target)
-        results = {places[p]: (content_of(places[p]), saved) for p, (_, saved) in results.items() if saved and saved[0]}
-        permissions = {places[path]: bits for path, bits in permissions.items()}
-    changes = {path: (old, new) for path, (old, new) in sorted(results.items()) if new and new != old}
-    clashes = [path for path, (_, new) in results.items() if not new]
-    problem = (
-        f"left {listed(clashes, request.cwd)} alone, since a later change hit the same lines. --force puts the saved version back whole, and --to PATH writes it elsewhere."
-        * bool(clashes)
-    )
-    if request.flag("diff"):
-        names = {
-            path: relative(path, real_path(request.cwd)).replace("../", "").replace(":", "").lstrip("/")
-            for path in changes
+    def add(self, path: str, weave: Weave) -> None:
+        me, changes = self.ctx.me, weave.uncommitted()
+        own = {change for change in changes if change.actor == me.id}
+        chosen = {change for change in own if change.kind != PROBABLE}
+        if self.named:
+            chosen = own | {c for c in changes | {STRAY} if c.actor == NOBODY or not is_live(self.ctx, c.actor)}
+        chosen |= {change for change in weave.beneath(chosen) if change.actor == me.parent != NOBODY}
+        missing = {change.actor for change in weave.beneath(chosen)}
+        peers = [actor for actor in missing - {NOBODY, me.id} if is_live(self.ctx, actor)]
+        for peer in peers:
+            self.built_on.setdefault(peer, []).append(path)
+        if missing and not peers:
+            self.left_out.setdefault(BUILDS_ON_OTHERS, []).append(path)
+            return
+        if own - chosen:
+            self.left_out.setdefault(ONLY_PROBABLE, []).append(path)
+        is_lost = weave.is_removed_by_nobody() and not self.named
+        if (content := weave.with_work(chosen)) != weave.content("head") and not is_lost:
+            name = self.checkout.name_of(path)
+            self.weaves[name], self.chosen[name], self.contents[name] = weave, chosen, content
+
+    def paths(self, names: Iterable[str]) -> set[str]:
+        return {f"{self.checkout.root}/{name}" for name in names}
+
+    def others(self) -> set[str]:
+        """The names of the files that have changes beside the caller's."""
+        return set(self.status) - {
+            name for name, weave in self.weaves.items() if self.contents[name] == weave.content()
         }
-        emit(patch_of({names[path]: change for path, change in changes.items()}, os.isatty(1)))
-        return report([], problem)
-    done, stop, undo = rewrite_files(ctx, request, RESTORE, changes, permissions) if changes else ([], "", "")
-    if not (stop or clashes or target):
-        with ctx.ledger:
-            ctx.ledger.drop(Note, loss=name)
-    ctx.log("restore", ctx.me, listed(done, "", 3))
-    summary = (
-        f"Restored {listed(done, request.cwd)}." if done else "It is all there already." * (not stop and not clashes)
-    )
-    return report([summary, undo and f"What it replaced is saved: {guard_command()} restore {undo}"], stop or problem)
+
+    def remarks(self, cwd: str) -> list[str]:
+        lines = [
+            f"Left out {listed(paths, cwd)}: {why}. Name them to take them in." for why, paths in self.left_out.items()
+        ]
+        if rest := self.paths(self.others()).difference(*self.left_out.values()):
+            lines.append(f"Left out other changes to {listed(rest, cwd, 5)}.")
+        if scripted := [name for name, chosen in self.chosen.items() if any(c.kind == SCRIPTED for c in chosen)]:
+            lines.append(
+                f"It has lines that changed while a command of yours ran, in {listed(self.paths(scripted), cwd)}."
+            )
+        return lines
 
 
-def restore_command(request: Request) -> str | bytes:
-    """The copies need no ledger, so where none can be opened it goes on with an empty one."""
-    ledger = Ledger(request.settings.home, read_only=not is_writable(request.settings.home))
-    try:
-        with_ledger(request.settings, ledger, Budget(MAX_PATIENCE), lambda ctx: None)
-    except (OSError, sqlite3.Error, Unchecked):
-        ledger = Ledger(request.settings.home, read_only=True)
-        ledger.path = ""
-        return with_ledger(request.settings, ledger, Budget(HOUR), lambda ctx: restore_loss(ctx, request))
-    finally:
-        ledger.close()
-    return on_ledger(restore_loss, reads_only=True)(request)
-
-
-def forget_command(ctx: Context, request: Request) -> str:
-    paths = request.paths()
-    if bool(paths) == request.flag("all"):
-        raise Refusal("name the files or folders to forget, or give --all")
-    count = forget(ctx, set(map(key_of, paths)) or None)
-    for folder in () if paths else ("versions", "rescue"):
-        remove_folder(f"{ctx.home}/{folder}")
-    return f"Deleted the stored copies of {counted(count, 'file')}."
+def diff_command(ctx: Context, request: Request) -> str | bytes:
+    me, share, changes = caller(ctx, request), Share(ctx, request), {}
+    for name, weave in sorted(share.weaves.items()):
+        own = {change for change in share.chosen[name] if change.actor == me.id}
+        under = weave.beneath(own)  # where it built on a peer's lines, those are the old ones
+        if (old := weave.with_work(under)) != (new := weave.with_work(own | under)):
+            changes[name] = old, new
+    for why, paths in share.left_out.items():
+        emit(f"Not shown unless named: {listed(paths, request.cwd)}: {why}.", 2)
+    if not request.flag("stat"):
+        return patch_of(changes) if changes else b""
+    lines = []
+    for name, (old, new) in changes.items():
+        splices = differences(old[1], new[1])
+        added = sum(len(lines_of(splice.text)) for splice in splices)
+        removed = sum(len(lines_of(old[1][splice.start : splice.end])) for splice in splices)
+        lines.append(f"{escaped(name, 4096)} | +{added} -{removed}")
+    return "\n".join(lines)
 
 
 # ======================================================================================================================
@@ -8828,149 +8969,32 @@ UNDER_WAY = {
 }  # fmt: skip
 
 
-class Share:
-    """The caller's part of the uncommitted changes in one checkout."""
+class Scratch:
+    """A second working folder for a checkout, with an index of its own. Git runs in it as the user would run it: with
+    their environment and configuration, and for as long as it takes."""
 
-    def __init__(self, ctx: Context, request: Request, checkout: Checkout) -> None:
-        self.ctx, self.checkout, self.named = ctx, checkout, request.paths()
-        self.status = ctx.git(checkout).status("-uall")
-        self.changes: dict[str, tuple[Content, Content]] = {}  # by name: as in HEAD, and with the caller's lines
-        self.choices: dict[str, tuple[Weave, Callable[[Change], bool]]] = {}
-        self.left_out: dict[str, list[str]] = {}  # paths by reason
-        self.scripted: list[str] = []
-        self.built_on: dict[int, list[str]] = {}  # paths by the live peer whose lines the caller changed there
-        changed = [f"{checkout.root}/{name}" for name in self.status if not name.endswith("/")]
-        for path in self.named:
-            if not is_beneath(path, checkout.root) or not (
-                os.path.lexists(path) or any(is_beneath(p, path) for p in changed)
-            ):
-                raise Refusal(f"{listed([path], request.cwd)} is no file or folder of this checkout")
-        own = {work.path for work in ctx.ledger.find(Work, actor=[ctx.me.id], checkout=checkout.root)}
-        own |= {intent.path for intent in ctx.ledger.find(Intent, actor=ctx.me.id)}
-        if self.named:
-            paths = [path for path in changed if any(is_beneath(path, folder) for folder in self.named)]
-        else:
-            paths = [path for path in changed if path in own or probable_writer(ctx, path, checkout.root) == ctx.me.id]
-        for path, weave in weaves_of(ctx, {key_of(path): path for path in paths}).items():
-            self.add(path, weave)
-
-    def add(self, path: str, weave: Weave) -> None:
-        ctx, me = self.ctx, self.ctx.me
-        pieces = [piece for piece in weave.pieces() if not (piece.here and piece.head)]
-        changes = {change for piece in pieces for change in (piece.added_by(), piece.removed_by()) if change}
-        mine = {change for change in changes if change.actor == me.id and (self.named or change.kind != PROBABLE)}
-        # A change that removes uncommitted lines, or is made in a file that was moved, needs that earlier change.
-        under = {p.born for p in pieces if p.removed_by() in mine and not p.head} | {
-            c for c in changes if mine and c.kind == MOVED
-        }
-        under = {
-            change for change in under if change not in mine and (change.actor != me.id or change.kind == PROBABLE)
-        }
-        mine |= {change for change in under if change.actor == me.parent != NOBODY}
-
-        def is_chosen(change: Change) -> bool:
-            is_free = change.actor == me.id or not (change.actor and is_live(ctx, change.actor))
-            return change in mine or bool(self.named and is_free)
-
-        blocking = {change.actor for change in under if not is_chosen(change)}
-        peers = [actor for actor in blocking if actor not in (NOBODY, me.id) and is_live(ctx, actor)]
-        for peer in peers:
-            self.built_on.setdefault(peer, []).append(path)
-        wanted, name = weave.spelled(lambda strand: with_work(strand, is_chosen)), self.checkout.name_of(path)
-        if blocking and not peers:
-            self.left_out.setdefault("your changes build on uncommitted ones that are not yours", []).append(path)
-        elif any(change.actor == me.id and not is_chosen(change) for change in changes):
-            self.left_out.setdefault("they changed while a command of yours ran, and may be yours", []).append(path)
-        if wanted != weave.content("head") and (peers or not blocking):
-            self.changes[name], self.choices[name] = (weave.content("head"), wanted), (weave, is_chosen)
-            self.scripted += [path] * any(change.kind == SCRIPTED for change in mine)
-
-    def remarks(self, cwd: str) -> list[str]:
-        lines = [
-            f"Left out {listed(paths, cwd)}: {reason}. Name them to take them in."
-            for reason, paths in self.left_out.items()
-        ]
-        done = {
-            f"{self.checkout.root}/{name}"
-            for name, (weave, _) in self.choices.items()
-            if self.changes[name][1] == weave.content()
-        }
-        rest = (
-            {f"{self.checkout.root}/{name}" for name in self.status}
-            - done
-            - set(itertools.chain(*self.left_out.values()))
-        )
-        lines += [f"Left out other changes to {listed(rest, cwd, 5)}."] * bool(rest)
-        return lines + [
-            f"It has lines that changed while a command of yours ran, in {listed(self.scripted, cwd)}."
-        ] * bool(self.scripted)
-
-
-def checkout_for(request: Request) -> Checkout:
-    checkout = checkout_of(real_path(request.cwd))
-    if not checkout:
-        raise Refusal(f"{quoted(request.cwd)} is not in a git checkout")
-    return checkout
-
-
-def diff_command(ctx: Context, request: Request) -> str | bytes:
-    me = caller(ctx, request)
-    share = Share(ctx, request, checkout_for(request))
-    changes = {}
-    for name, (weave, _) in sorted(share.choices.items()):  # where it built on a peer's lines, they are the old ones
-        under = {
-            piece.born
-            for piece in weave.pieces()
-            if piece.added_by() and piece.died and piece.died.actor == me.id and not piece.here
-        }
-        is_under, is_mine = (
-            under.__contains__,
-            functools.partial(lambda under, c: c.actor == me.id or c in under, under),
-        )
-        old, new = (weave.spelled(functools.partial(with_work, is_chosen=chosen)) for chosen in (is_under, is_mine))
-        changes.update({name: (old, new)} if old != new else {})
-    for reason, paths in share.left_out.items():
-        emit(f"Not shown unless named: {listed(paths, request.cwd)}: {reason}.", 2)
-    if not request.flag("stat"):
-        return patch_of(changes, os.isatty(1)) if changes else b""
-    lines = []
-    for name, ((_, before), (_, after)) in changes.items():
-        splices = differences(before, after)
-        added, removed = (
-            sum(len(lines_of(text)) for text in side)
-            for side in ([s.text for s in splices], [before[s.start : s.end] for s in splices])
-        )
-        lines.append(f"{escaped(name, 4096)} | +{added} -{removed}")
-    return "\n".join(lines)
-
-
-class Committer:
-    """Runs git as the user would: with their environment and configuration, and for as long as it takes."""
-
-    def __init__(self, git: Git, scratch: str) -> None:
-        self.git, self.checkout, self.scratch = git, git.checkout, scratch
-        self.tree, self.index = f"{scratch}/{os.path.basename(git.checkout.root) or 'tree'}", scratch + "/.index"
+    def __init__(self, git: Git, folder: str) -> None:
+        self.git, self.checkout, self.folder = git, git.checkout, folder
+        self.tree, self.index = f"{folder}/{os.path.basename(git.checkout.root) or 'tree'}", folder + "/.index"
         os.mkdir(self.tree)
         write_private(self.tree + "/.git", os.fsencode(f"gitdir: {self.checkout.git_dir}\n"))
 
-    def run(self, *words: str, data: bytes = b"", own_index: bool = True, in_scratch: bool = True) -> tuple[int, bytes]:
+    def run(
+        self, *words: str, data: bytes = b"", real_index: bool = False, real_tree: bool = False
+    ) -> tuple[int, bytes]:
         import subprocess
 
         places = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX")
         environment = {name: value for name, value in os.environ.items() if name not in places}
-        environment.update({"GIT_INDEX_FILE": self.index} if own_index else {})
-        environment.update({"GIT_WORK_TREE": self.tree} if in_scratch and "core.worktree" in self.git.config else {})
-        # A file monitor watches the shared folder, and would tell git that nothing in the scratch one has changed.
-        command = [
-            "git",
-            "-C",
-            self.tree if in_scratch else self.checkout.root,
-            "-c",
-            "core.fsmonitor=",
-            "-c",
-            "core.untrackedCache=keep",
-            *words,
-        ]
+        if not real_index:
+            environment["GIT_INDEX_FILE"] = self.index
+        if not real_tree and "core.worktree" in self.git.config:
+            environment["GIT_WORK_TREE"] = self.tree
+        # A file monitor would say that nothing here has changed, since it watches the shared folder. To enter a
+        # submodule would tie it to this one. And the hooks are the ones on disk, not those in HEAD.
+        settings = ("core.fsmonitor=", "submodule.recurse=false", "core.hooksPath=" + hooks_folder(self.git))
+        options = [word for setting in settings for word in ("-c", setting)]
+        command = ["git", "-C", self.checkout.root if real_tree else self.tree, *options, *words]
         pipe = subprocess.PIPE
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, env=environment) as process:
             try:
@@ -8979,24 +9003,26 @@ class Committer:
                 process.terminate()  # if this is interrupted; git then removes its locks
         return process.returncode, output
 
-    def must(self, *words: str, data: bytes = b"", own_index: bool = True) -> None:
+    def must(self, *words: str, given: Iterable[str] = (), real_index: bool = False) -> str:
         """Waits a while for the index, which a peer's git may have locked for a moment."""
-        deadline = time.monotonic() + MAX_PATIENCE / 2
-        while (result := self.run(*words, data=data, own_index=own_index))[0]:
-            if b"index.lock" not in result[1] or time.monotonic() > deadline:
-                raise Refusal(
-                    f"git {words[0]} failed: {os.fsdecode(result[1]).strip().splitlines()[0] if result[1].strip() else 'no reason given'}"
-                )
+        data, deadline = os.fsencode("".join(line + "\0" for line in given)), time.monotonic() + MAX_PATIENCE / 2
+        while True:
+            code, output = self.run(*words, data=data, real_index=real_index)
+            if not code:
+                return os.fsdecode(output).strip()
+            if b"index.lock" not in output or time.monotonic() > deadline:
+                raise Refusal(f"git {words[0]} failed: " + os.fsdecode(output).strip().partition("\n\n")[0])
             time.sleep(0.05)
 
-    def stage(self, contents: dict[str, Content], own_index: bool) -> None:
-        for name, content in sorted(contents.items(), key=lambda item: bool(item[1][0])):  # a folder may replace a file
+    def stage(self, contents: dict[str, Content], real_index: bool = False) -> None:
+        for name, content in sorted(contents.items(), key=lambda item: item[1][0]):  # a folder may replace a file
             if content[1].startswith(TOO_LARGE):
                 self.copy(name)
             elif content_of(f"{self.tree}/{name}") != content:
                 put_content(f"{self.tree}/{name}", content, durable=False)
-        names = os.fsencode("".join(name + "\0" for name in contents))
-        self.must("update-index", "--add", "--remove", "--replace", "-z", "--stdin", data=names, own_index=own_index)
+        self.must(
+            "update-index", "--add", "--remove", "--replace", "-z", "--stdin", given=contents, real_index=real_index
+        )
 
     def copy(self, name: str) -> None:
         import shutil
@@ -9004,11 +9030,6 @@ class Committer:
         os.makedirs(os.path.dirname(f"{self.tree}/{name}"), exist_ok=True)
         remove_file(f"{self.tree}/{name}")
         shutil.copy(f"{self.checkout.root}/{name}", f"{self.tree}/{name}", follow_symlinks=False)
-
-    def has_hooks(self) -> bool:
-        """Git LFS's own hook touches no file."""
-        paths = (f"{hooks_folder(self.git)}/{name}" for name in COMMIT_HOOKS)
-        return any(os.access(path, os.X_OK) and "git lfs post-commit" not in read_text(path) for path in paths)
 
     def begin_index(self, base: str, is_staged: bool, with_files: bool) -> None:
         """A copy of the real index keeps what git knows of each file's size and time, so that it need not read them."""
@@ -9024,16 +9045,16 @@ class Committer:
         for name in first(untracked, SMALL_FOLDER):
             if size_of(f"{self.checkout.root}/{name}") < MB and not name.endswith("/"):
                 self.copy(name)
-        linked = []
-        for name in self.git.names("ls-files", "-o", "-i", "--exclude-standard", "--directory"):
-            source, link = f"{self.checkout.root}/{name.rstrip('/')}", f"{self.tree}/{name.rstrip('/')}"
-            if os.path.lexists(link):
-                continue
-            os.makedirs(os.path.dirname(link), exist_ok=True)
-            link_to(source, link)
-            linked.append("/" + re.sub(r"([*?[\\ ])", r"\\\1", name.rstrip("/")) + "\n")
+        ignored = self.git.names("ls-files", "-o", "-i", "--exclude-standard", "--directory")
+        names = [name.rstrip("/") for name in ignored]
+        for name in (name for name in names if not os.path.lexists(f"{self.tree}/{name}")):
+            os.makedirs(os.path.dirname(f"{self.tree}/{name}"), exist_ok=True)
+            link_to(f"{self.checkout.root}/{name}", f"{self.tree}/{name}")
         # To git a link is no folder, so `node_modules/` in .gitignore does not cover it.
-        write_private(self.scratch + "/.ignore", os.fsencode("".join(linked)))
+        patterns = "".join("/" + re.sub(r"([*?[\\ ])", r"\\\1", name) + "\n" for name in names)
+        usual = (os.environ.get("XDG_CONFIG_HOME") or "~/.config") + "/git/ignore"
+        own = read_text(from_home(self.git.config.get("core.excludesfile", usual)))
+        write_private(self.folder + "/.ignore", os.fsencode(f"{own}\n{patterns}"))
 
 
 def link_to(source: str, link: str) -> None:
@@ -9050,161 +9071,165 @@ def link_to(source: str, link: str) -> None:
         replace_file(link, read_bytes(source) or b"")
 
 
-def staged_versions(git: Git, share: Share) -> dict[str, Content]:
-    """What the real index is to hold afterwards: what a peer has staged there, with the caller's lines."""
-    contents = {name: new for name, (_, new) in share.changes.items()}
-    staged = [name for name in contents if share.status[name][0] not in " ?"]
-    entries = {line.split("\t", 1)[1]: line.split()[:2] for line in (git.names("ls-files", "-s") if staged else ())}
-    blobs = git.blobs(entries[name][1] for name in staged if name in entries)
-    for name in (name for name in staged if name in entries and is_text(contents[name][1]) and contents[name][0]):
-        weave, is_chosen = share.choices[name]
-        if contents[name] != weave.content():
-            weave.take_commit((entries[name][0].encode(), blobs[entries[name][1]]))
-            contents[name] = weave.spelled(functools.partial(with_work, is_chosen=is_chosen))
-    return contents
+class Committer:
+    """One attempt at a commit on top of `base`, which is "" in a repository that has none yet."""
 
-
-def make_commit(
-    ctx: Context, share: Share, committer: Committer, base: str, message: str
-) -> tuple[int, bytes, dict[str, tuple[Content, Content]]]:
-    """Returns git's exit code and output, and each file that a hook changed in the scratch folder."""
-    git, checkout, contents = committer.git, share.checkout, {name: new for name, (_, new) in share.changes.items()}
-    is_alone = all(name in contents and contents[name] == share.choices[name][0].content() for name in share.status)
-    is_alone = is_alone and all(
-        actor.session == ctx.me.session or actor.checkout != checkout.root for actor in present_actors(ctx)
-    )
-    has_hooks = committer.has_hooks()
-    isolates = has_hooks and not is_alone
-    committer.begin_index(
-        base, any(letters[0] not in " ?" or letters[1] == "A" for letters in share.status.values()), isolates
-    )
-    if isolates:
-        theirs = {
-            checkout.name_of(work.path)
-            for work in ctx.ledger.find(Work, checkout=checkout.root)
-            if is_live(ctx, work.actor)
-        }
-        committer.furnish(name for name, letters in share.status.items() if letters == "??" and name not in theirs)
-    # The real index comes first: killed after the commit, an index without the caller's lines would stage their removal.
-    before = [
-        line
-        for line in git.names("ls-files", "-s", "--", *literal(contents) * (len(contents) <= SMALL_FOLDER))
-        if line.split("\t", 1)[1] in contents
-    ]
-    committer.stage(staged_versions(git, share), own_index=False)
-    code, output = 1, b""
-    try:
-        committer.stage(contents, own_index=True)
-        if git.text("rev-parse", "-q", "--verify", "HEAD") != base:
-            raise Outdated
-        options = ["-c", f"core.excludesFile={committer.scratch}/.ignore"] * isolates
-        code, output = committer.run(*options, "commit", "-F", message, in_scratch=isolates)
-        if code and b"cannot lock ref" in output and git.text("rev-parse", "-q", "--verify", "HEAD") != base:
-            raise Outdated
-        if not code and take_back_if_misplaced(committer, base):
-            code = 1
-            raise Outdated
-    finally:
-        moved = git.names("diff-tree", "-r", "--name-only", base, "HEAD") if code and base else []
-        if code:
-            zero = "0" * (64 if git.config.get("extensions.objectformat") == "sha256" else 40)
-            lines = [f"0 {zero}\t{name}" for name in contents] + before
-            data = "".join(line + "\0" for line in lines if line.split("\t", 1)[1] not in moved)
-            committer.must("update-index", "-z", "--index-info", data=os.fsencode(data), own_index=False)
-    fixed = {name: (old, content_of(f"{committer.tree}/{name}")) for name, old in contents.items() if isolates}
-    if has_hooks and not code:
-        committed = git.names("diff-tree", "-r", "--name-only", "--no-commit-id", "--root", "HEAD")
-        extra = git.contents(base or "none", {name for name in committed if name not in contents and isolates})
-        fixed.update({name: (old, content_of(f"{committer.tree}/{name}")) for name, old in extra.items() if old})
-        if plain := [
-            name for name in {*committed, *contents} if share.status.get(name, " ")[0] in " ?" or not isolates
-        ]:
-            listing = os.fsencode("".join(spec + "\0" for spec in literal(plain)))
-            committer.run(
-                "reset",
-                "-q",
-                "HEAD",
-                "--pathspec-from-file=-",
-                "--pathspec-file-nul",
-                data=listing,
-                own_index=False,
-                in_scratch=False,
-            )
-    return (
-        code,
-        output,
-        {name: pair for name, pair in fixed.items() if pair[0] != pair[1] and not pair[0][1].startswith(TOO_LARGE)},
-    )
-
-
-def take_back_if_misplaced(committer: Committer, base: str) -> bool:
-    """A plain `git commit` may land in the instant before git reads HEAD. This commit would then undo that one."""
-    tree, *parents = committer.git.text("show", "-s", "--no-show-signature", "--format=%T %P", "HEAD").split()
-    if parents in ([], [base]) or committer.run("write-tree")[1].decode().strip() != tree:
-        return False
-    return not committer.run("update-ref", "HEAD", parents[0], "HEAD")[0]
-
-
-def commit_own(ctx: Context, request: Request) -> str:
-    import tempfile
-
-    me, checkout = caller(ctx, request), checkout_for(request)
-    git = ctx.git(checkout)
-    for name in (name for name in UNDER_WAY if os.path.exists(f"{checkout.git_dir}/{name}")):
-        raise Refusal(
-            f"a {UNDER_WAY[name]} is under way, so nothing was committed. Finish it first, with git {UNDER_WAY[name]} --continue or --abort."
+    def __init__(self, share: Share, scratch: Scratch, base: str) -> None:
+        self.share, self.scratch, self.git, self.base = share, scratch, scratch.git, base
+        hooks = (f"{hooks_folder(self.git)}/{name}" for name in COMMIT_HOOKS)
+        # Git LFS's own hook touches no file.
+        self.has_hooks = any(
+            os.access(path, os.X_OK) and "git lfs post-commit" not in read_text(path) for path in hooks
         )
-    base = git.text("rev-parse", "-q", "--verify", "HEAD")
-    share = Share(ctx, request, checkout)
+        self.entries = self.git.index_entries(share.contents)
+        self.staged = self.staged_versions()
+        self.fixes: dict[str, Rewrite] = {}  # what the hooks changed in the scratch folder
+
+    def head(self) -> str:
+        return self.git.text("rev-parse", "-q", "--verify", "HEAD")
+
+    def staged_versions(self) -> dict[str, Content]:
+        """What the real index is to hold afterwards: what a peer has staged there, with the caller's lines."""
+        share, contents = self.share, dict(self.share.contents)
+        staged = [name for name in share.others() if name in self.entries and share.status[name][0] != " "]
+        for name, content in self.git.staged(staged).items():
+            share.weaves[name].take_commit(content)
+            contents[name] = share.weaves[name].with_work(share.chosen[name])
+        return contents
+
+    def prepare(self) -> None:
+        share, ctx = self.share, self.share.ctx
+        is_staged = any(letters[0] not in " ?" or letters[1] == "A" for letters in share.status.values())
+        self.scratch.begin_index(self.base, is_staged, self.has_hooks)
+        if self.has_hooks:
+            theirs = {
+                work.path for work in ctx.ledger.find(Work, checkout=share.checkout.root) if is_live(ctx, work.actor)
+            }
+            untracked = share.paths(name for name, letters in share.status.items() if letters == "??") - theirs
+            self.scratch.furnish(map(share.checkout.name_of, sorted(untracked)))
+
+    def commit(self, message: bytes) -> tuple[int, bytes]:
+        """Returns git's exit code and output. The real index comes first: if this were killed just after the commit,
+        an index without the caller's lines would have their removal staged."""
+        scratch, has_landed = self.scratch, False
+        self.prepare()
+        write_private(scratch.folder + "/.message", message)
+        try:
+            scratch.stage(self.staged, real_index=True)
+            scratch.stage(self.share.contents)
+            tree = scratch.must("write-tree") if self.has_hooks else ""
+            if self.head() != self.base:
+                raise Outdated
+            options = ["-c", f"core.excludesFile={scratch.folder}/.ignore"] * self.has_hooks
+            code, output = scratch.run(
+                *options, "commit", "-F", scratch.folder + "/.message", real_tree=not self.has_hooks
+            )
+            if self.head() != self.base if code else self.take_back_if_misplaced():
+                raise Outdated  # a plain `git commit` has landed meanwhile
+            has_landed = not code
+        finally:
+            if not has_landed:
+                self.unstage()
+        if self.has_hooks:
+            self.collect_fixes(self.git.names("diff-tree", "-r", "--name-only", tree, "HEAD") if has_landed else [])
+        return code, output
+
+    def take_back_if_misplaced(self) -> bool:
+        """A plain `git commit` may land in the instant before git reads HEAD. This commit would then undo that one."""
+        commit, tree, *parents = self.git.text("show", "-s", "--no-show-signature", "--format=%H %T %P", "HEAD").split()
+        if parents in ([], [self.base]) or self.scratch.must("write-tree") != tree:
+            return False
+        return not self.scratch.run("update-ref", "HEAD", parents[0], commit)[0]
+
+    def unstage(self) -> None:
+        """Puts the real index back as it was, except for files that a commit has changed meanwhile."""
+        entries = self.git.index_entries(self.staged)
+        landed = ("diff-tree", "-r", "--name-only", self.base) if self.base else ("ls-tree", "-r", "--name-only")
+        names = {name for name in self.staged if entries.get(name) != self.entries.get(name)}
+        lines = [
+            " ".join(self.entries.get(name) or ["0", entries[name][1]]) + "\t" + name
+            for name in names.difference(self.git.names(*landed, "HEAD"))
+        ]
+        if lines:
+            self.scratch.must("update-index", "-z", "--index-info", given=lines, real_index=True)
+
+    def collect_fixes(self, restaged: Sequence[str]) -> None:
+        """Takes the names that the hooks changed in the commit, and brings the real index in line with those."""
+        given = {**self.git.contents(self.base or "none", restaged), **self.share.contents}
+        versions = {name: old for name, old in given.items() if old and not old[1].startswith(TOO_LARGE)}
+        for name, old in versions.items():
+            if (new := content_of(f"{self.scratch.tree}/{name}")) != old:
+                self.fixes[f"{self.share.checkout.root}/{name}"] = old, new
+        landed = {name: new for name, new in self.git.contents("HEAD", restaged).items() if new and name in versions}
+        merges = {
+            n: merged_content(versions[n], new, self.staged.get(n, versions[n])) or new for n, new in landed.items()
+        }
+        if merges:
+            self.scratch.stage(merges, real_index=True)
+
+
+def carry_back(ctx: Context, request: Request, fixes: dict[str, Rewrite]) -> list[str]:
+    """A hook that fixes a file and fails would fail for ever, unless its fix reaches the shared folder."""
+    present = {path: content_of(path) for path in fixes}
+    changes = {path: (now, new) for path, now in present.items() if (new := merged_content(*fixes[path], now))}
+    rewriting = Rewriting(ctx, request, EDIT, changes)
+    rewriting.run({})
+    done, rest = listed(rewriting.done, request.cwd), listed(fixes.keys() - rewriting.done, request.cwd)
+    return [
+        done and f"A hook changed your lines in {done}, and those changes are now in the files.",
+        rest and f"A hook's changes to {rest} hit lines that a peer has changed, and were not carried back.",
+    ]
+
+
+def share_to_commit(ctx: Context, request: Request, checkout: Checkout) -> Share:
+    for name, verb in UNDER_WAY.items():
+        if os.path.exists(f"{checkout.git_dir}/{name}"):
+            raise Refusal(
+                f"a {verb} is under way, so nothing was committed. End it with git {verb} --continue or --abort."
+            )
+    share = Share(ctx, request)
     for peer, paths in share.built_on.items():
         raise Refusal(
             f"nothing was committed: in {listed(paths, request.cwd)} you changed uncommitted lines of {who(ctx.actor(peer))}, "
-            f"which must be committed first. Ask for that, and then: {guard_command()} wait {operands(paths[:MAX_NAMED], request.cwd)}"
+            f"which must be committed first. Ask for that, then: {guard_command()} wait {operands(paths[:MAX_NAMED], request.cwd)}"
         )
-    if not share.changes:
-        return report(
-            share.remarks(request.cwd),
-            f"{who(me)} has no uncommitted lines here"
-            if me.host != PERSON
-            else "name the session whose lines to commit, with --session NAME",
-        )
-    prefix = f"collision-guard-{checksum(os.fsencode(checkout.git_dir))}-"
+    if not share.contents:
+        hint = ". To commit a session's, give --session NAME" * (ctx.me.host == PERSON)
+        report(share.remarks(request.cwd), f"{who(ctx.me)} has no uncommitted lines here{hint}")
+    return share
+
+
+def commit_own(ctx: Context, request: Request, message: bytes) -> str:
+    import tempfile
+
+    me, checkout = caller(ctx, request), checkout_for(request)
+    git, prefix = ctx.git(checkout), f"collision-guard-{checksum(os.fsencode(checkout.git_dir))}-"
     for name in (name for name in names_in(tempfile.gettempdir()) if name.startswith(prefix)):
         remove_folder(f"{tempfile.gettempdir()}/{name}")  # of a commit that was killed: this one holds the lock
-    scratch = real_path(tempfile.mkdtemp(prefix=prefix))
+    base = git.text("rev-parse", "-q", "--verify", "HEAD")
+    share, folder = share_to_commit(ctx, request, checkout), real_path(tempfile.mkdtemp(prefix=prefix))
     try:
-        write_private(scratch + "/.message", request.given["text"])
-        code, output, fixed = make_commit(ctx, share, Committer(git, scratch), base, scratch + "/.message")
+        committer = Committer(share, Scratch(git, folder), base)
+        code, output = committer.commit(message)
     finally:
-        remove_folder(scratch)
-    emit(re.sub(rb"\x1b(?!\[[\d;]*m)", b"?", output), 2 if code else 1)
-    merges = {f"{checkout.root}/{name}": (content_of(f"{checkout.root}/{name}"), pair) for name, pair in fixed.items()}
-    carried = {path: (now, new) for path, (now, pair) in merges.items() if (new := merged_content(*pair, now))}
+        remove_folder(folder)
+    emit(re.sub(rb"\x1b(?!\[[\d;]*m)", b"?", output), 2 if code else 1)  # of a terminal's codes, only colours pass
     if not code:
+        key = "commit:" + committer.head()
         with ctx.ledger:
-            ctx.ledger.put(
-                Authorship(
-                    key="commit:" + git.text("rev-parse", "HEAD"), actor=me.id, mark=ctx.ledger.tick(), at=ctx.now
-                )
-            )
+            ctx.ledger.put(Authorship(key=key, actor=me.id, mark=ctx.ledger.tick(), at=ctx.now))
+    lines = carry_back(ctx, request, committer.fixes) if committer.fixes else []
     ctx.positions.clear()
-    ctx.is_command = False
-    done = rewrite_files(ctx, request, EDIT, carried)[0] if carried else []
-    observe(ctx, {key_of(path): path for path in (f"{checkout.root}/{name}" for name in share.changes)})
-    ctx.log("commit", me, listed(share.changes, "", 3))
-    lines = [
-        f"A hook changed your lines in {listed(done, request.cwd)}, and those changes are now in the files."
-    ] * bool(done)
-    lines += [
-        f"A hook's changes to {listed(merges.keys() - done, request.cwd)} touch a peer's lines, and were not carried back."
-    ] * bool(merges.keys() - done)
-    return report(
-        lines + share.remarks(request.cwd) * (not code), "git commit failed, and nothing was committed" * bool(code)
-    )
+    observe(ctx, {key_of(path): path for path in share.paths(share.contents)})
+    ctx.log("commit", me, listed(share.contents, "", 3))
+    if code:
+        return report(lines, "git commit failed, and nothing was committed")
+    return report(lines + share.remarks(request.cwd), "")
 
 
 def lock_checkout(checkout: Checkout) -> int:
-    """Commits take turns. The system lets go of this lock when the process ends, however it ends, and it leaves no file."""
+    """Commits take turns. The system lets go of this lock when the process ends, however it ends, and it leaves no
+    file behind."""
     if sys.platform != "win32":
         import fcntl
 
@@ -9222,20 +9247,141 @@ def lock_checkout(checkout: Checkout) -> int:
 
 
 def commit_command(request: Request) -> str:
-    messages, source = request.given.get("message") or [], request.given.get("file")
-    if bool(messages) == bool(source):
+    paragraphs, source = request.given.get("message") or [], request.given.get("file")
+    if bool(paragraphs) == bool(source):
         raise Refusal("give the message with either -m MESSAGE or -F FILE")
-    request.given["text"] = os.fsencode("\n\n".join(messages))
+    message = os.fsencode("\n\n".join(paragraphs))
     if source:
         with open(0 if source == "-" else source, "rb") as file:
-            request.given["text"] = file.read().removeprefix(b"\xef\xbb\xbf")
-    if not request.given["text"].strip():
+            message = file.read().removeprefix(b"\xef\xbb\xbf")
+    if not message.strip():
         raise Refusal("the message is empty")
     handle = lock_checkout(checkout_for(request))
     try:
-        return on_ledger(commit_own, reads_only=True)(request)
+        return on_ledger(lambda ctx, _: commit_own(ctx, request, message), reads_only=True)(request)
     finally:
         os.close(handle)
+
+
+# ======================================================================================================================
+# Taking back: the commands that undo a session's own lines, restore lost ones, and forget copies
+# ======================================================================================================================
+
+
+def take_out_of_index(ctx: Context, checkout: Checkout, changes: dict[str, Rewrite]) -> None:
+    """Lines that were staged and then undone would be in the next plain commit, whoever made it."""
+    git = ctx.git(checkout)
+    status = git.status("-uno")
+    staged = git.staged([name for name in map(checkout.name_of, changes) if status.get(name, " ")[0] != " "])
+    pairs = {name: changes[f"{checkout.root}/{name}"] for name in staged}
+    if contents := {name: merged_content(*pairs[name], staged[name]) or pairs[name][1] for name in staged}:
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="collision-guard-") as folder:
+            Scratch(git, real_path(folder)).stage(contents, real_index=True)
+
+
+def undo_command(ctx: Context, request: Request) -> str:
+    me, named = caller(ctx, request), request.paths()
+    if not named:
+        raise Refusal("name the files or folders in which to undo your changes")
+    weaves = weaves_of(ctx, own_files(ctx, named))
+    if missing := [
+        path for path in named if not os.path.lexists(path) and not any(is_beneath(p, path) for p in weaves)
+    ]:
+        raise Refusal(f"{listed(missing, request.cwd)} is not there. Nothing was changed.")
+    changes, built_on = {}, []
+    for path, weave in weaves.items():
+        wanted = weave.spelled(lambda pieces: without_work(pieces, is_undoable(pieces, me.id)))
+        if wanted != weave.content():
+            changes[path] = weave.content(), wanted
+        if any(piece.born.actor == me.id and piece.added_by() and not piece.here for piece in weave.pieces()):
+            built_on.append(path)
+    rewriting = Rewriting(ctx, request, UNDO, changes)
+    rewriting.insist_on_saving()
+    rewriting.run({file.path: file.permissions for file in ctx.ledger.files(map(key_of, changes)).values()})
+    for checkout, paths in grouped(rewriting.done, lambda path: ctx.checkout(os.path.dirname(path))).items():
+        if checkout:
+            take_out_of_index(ctx, checkout, {path: changes[path] for path in paths})
+    problem = f"in {listed(built_on, request.cwd)} a peer has built on lines of yours, and those were left alone"
+    return rewriting.report("Undid your changes to", "You have no uncommitted changes there.", problem * bool(built_on))
+
+
+def losses_text(ctx: Context, request: Request) -> str:
+    lines = [
+        f"{loss.id}  {ago(loss.at, ctx.now)}, {escaped(loss.cause)}\n    {listed(loss.paths(), request.cwd, 5)}"
+        for loss in all_losses(ctx.home)
+    ]
+    if not lines:
+        return "Nothing has been saved."
+    return "\n".join([*lines, f"\nTo have one back: {guard_command()} restore ID"])
+
+
+def elsewhere(paths: Collection[str], target: str) -> dict[str, str]:
+    """One file goes to the target, and several go beneath it as they lay beneath their common folder."""
+    if len(paths) == 1 and not os.path.isdir(target) and not target.endswith("/"):
+        return dict.fromkeys(paths, real_path(target, follow=False))
+    base = os.path.commonpath([os.path.dirname(path) for path in paths])
+    return {path: real_path(os.path.join(target, os.path.relpath(path, base)), follow=False) for path in paths}
+
+
+def restore_loss(ctx: Context, request: Request, loss: Loss) -> str:
+    target = request.text("to") and absolute(from_home(request.text("to")), request.cwd)
+    results = restored(loss, force=request.flag("force") or bool(target))
+    permissions = {entry["path"]: entry["permissions"] for entry in loss.files}
+    if target:
+        places = elsewhere(results, target)
+        results = {places[p]: (content_of(places[p]), saved) for p, (_, saved) in results.items() if saved and saved[0]}
+        permissions = {places[path]: bits for path, bits in permissions.items()}
+    changes = {path: (old, new) for path, (old, new) in sorted(results.items()) if new and new != old}
+    clashes = listed((path for path, (_, new) in results.items() if not new), request.cwd)
+    problem = clashes and (
+        f"left {clashes} alone, since a later change hit the same lines. --force puts the saved version back whole, "
+        "and --to PATH writes it elsewhere."
+    )
+    if request.flag("diff"):
+        names = (re.sub(r"^(?:\.\./|/)*|:", "", relative(path, real_path(request.cwd))) for path in changes)
+        emit(patch_of(dict(zip(names, changes.values()))))
+        return report([], problem)
+    rewriting = Rewriting(ctx, request, RESTORE, changes)
+    if target or request.flag("force"):  # a merge replaces only lines that the loss itself has a copy of
+        rewriting.insist_on_saving()
+    rewriting.run(permissions)
+    if not (rewriting.problem or clashes or target):
+        with ctx.ledger:
+            ctx.ledger.drop(Note, loss=loss.id)
+    return rewriting.report("Restored", "It is all there already.", problem)
+
+
+def restore_command(request: Request) -> str:
+    """The copies need no ledger, so where none can be opened it goes on with an empty one."""
+
+    def run(ctx: Context, _request: Request) -> str:
+        caller(ctx, request)
+        catch_up(ctx)
+        name = request.text("id")
+        loss = Loss(ctx.home, name if name.isalnum() else "none")
+        if name and not loss.files:
+            raise Refusal(f"nothing is saved as {quoted(name)}; `restore` with no ID lists what is")
+        return restore_loss(ctx, request, loss) if name else losses_text(ctx, request)
+
+    try:
+        on_ledger(lambda ctx, _: None, reads_only=True)(request)
+    except Refusal:
+        ledger = Ledger(request.settings.home, read_only=True)
+        ledger.path = ""
+        return with_ledger(request.settings, ledger, Budget(HOUR), lambda ctx: run(ctx, request))
+    return on_ledger(run, reads_only=True)(request)
+
+
+def forget_command(ctx: Context, request: Request) -> str:
+    paths = request.paths()
+    if bool(paths) == request.flag("all"):
+        raise Refusal("name the files or folders to forget, or give --all")
+    count = forget(ctx, set(map(key_of, paths)) or None)
+    for folder in () if paths else ("versions", "rescue"):
+        remove_folder(f"{ctx.home}/{folder}")
+    return f"Deleted the stored copies of {counted(count, 'file')}."
 
 
 # ======================================================================================================================

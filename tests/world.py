@@ -39,7 +39,7 @@ class Reply:
     """What the model is shown for one call."""
 
     def __init__(self, *texts):
-        outputs = [json.loads(text)["hookSpecificOutput"] for text in texts if text]
+        outputs = [json.loads(text).get("hookSpecificOutput", {}) for text in texts if text]
         assert all(output.get("permissionDecision", "deny") == "deny" for output in outputs)
         self.denial = "".join(output.get("permissionDecisionReason", "") for output in outputs)
         self.notes = "\n".join(output["additionalContext"] for output in outputs if "additionalContext" in output)
