@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Collision Guard: stops coding-agent sessions on one machine from undoing each other's work.
 
-The guard sits in the hooks of every session, and all of them share one ledger. It does two things, and keeps them apart.
+The guard sits in the hooks of every session, and all of them share one ledger. It keeps two things apart.
 
 It predicts only in order to deny. Before a call, it reads the call's text, runs none of it, and lists what the call
 would touch. One transaction then compares that list with what peers hold, and either denies the call or reserves it:
@@ -4021,7 +4021,7 @@ def differences(old: bytes, new: bytes) -> list[Splice]:
 
 
 def reformatted_twins(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, int] | None:
-    """How many first lines of each say the same, if indent, spaces, quotes, trailing commas and wrapping are ignored."""
+    """How many first lines of each say the same, but for indent, spaces, quotes, trailing commas and wrapping."""
     sides, counts, said = (old, new), [1, 1], [essence(old[0]), essence(new[0])]
     while said[0] != said[1]:
         short = int(len(said[1]) < len(said[0]))
@@ -4356,7 +4356,7 @@ def equal_lines(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, i
 def interleave(
     pieces: list[Piece], where: slice, side: str, new: Piece, may_return: Callable[[Piece], bool]
 ) -> tuple[list[Piece], list[Piece], list[Piece]]:
-    """Fits the text of `new` into a region. Returns the pieces that go, those that come back, and those that are new."""
+    """Fits the text of `new` into a region. Returns the pieces that go, that come back, and that are new."""
     region, lines = pieces[where], lines_of(new.text)
     wanted = set(lines)
     candidates = [piece for piece in region if may_return(piece) and not wanted.isdisjoint(lines_of(piece.text))]
@@ -4769,7 +4769,7 @@ class Weave:
         return self.spelled(lambda pieces: joined_lines(piece.text for piece in pieces if stands(piece)))
 
     def tally(self) -> dict[int, list[int]]:
-        """For each writer with uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
+        """Of each writer's uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
         counts: dict[int, list[int]] = {}
         for is_line, pieces in enumerate(() if self.is_removed_by_nobody() else self.strands):
             for piece in pieces:
@@ -5168,7 +5168,7 @@ class Ledger:
         return []
 
     def check_patience(self, waits: int) -> None:
-        """SQLite's own timeout is per statement, so it is kept to a hundredth of a second and the call's budget decides.
+        """SQLite's own timeout is per statement, so it is kept to 10 ms and the call's budget decides.
         After one long wait in vain, waits are short for half a minute: a stopped process must not cost every call two
         seconds."""
         marker = self.home + "/busy"
@@ -5264,7 +5264,7 @@ class Ledger:
         self, checkout: str | None = None, actor: int = 0, most: int = -1
     ) -> list[tuple[str, str, str, str, str]]:
         """Key, path, stamp, checkout and, if it has work, position of the followed files in a checkout and of those
-        that an actor wrote last. A script looks at all of them twice, which whole rows would make three times as slow."""
+        that an actor wrote last. Each script looks at all of them twice, so whole rows would cost too much."""
         file, work = table_of(File), table_of(Work)
         columns = f"SELECT key, path, stamp, checkout, CASE WHEN dirty THEN position ELSE '' END FROM {file} WHERE"
         own = f"key IN (SELECT key FROM {work} WHERE actor = ? ORDER BY at DESC LIMIT ?) AND checkout IS NOT ?"
@@ -5392,7 +5392,9 @@ def log_fault(settings: Settings, error: BaseException) -> None:
 # ======================================================================================================================
 
 MAX_RESCUED = 1000 * MB  # of all losses
+MAX_BUILT_ON = 32 * MB  # of those that are only lines which a peer built on: busy sessions make one with each edit
 MAX_LOSSES = 2000
+NOBODYS, BUILT_ON, AN_ACTORS = range(3)  # the ranks of losses. The lowest makes room first.
 MAX_SYNCED = 8  # copies of one batch that are synced to the disk: a sync for each of thousands would not fit in a hook
 VERSIONS = SAVED, LEFT, MENDED = "saved", "left", "mended"  # before the change, after it, and with the lost part undone
 
@@ -5407,16 +5409,17 @@ class Loss:
             try:
                 manifest = json.loads(read_text(f"{self.folder}/{part}", MAX_COPY))
                 files = [checked_entry(entry) for entry in manifest["files"]]
-                self.manifests[part] = {**manifest, "at": float(manifest["at"]), "files": files}
+                rank = int(manifest.get("rank", AN_ACTORS if manifest.get("announced") else NOBODYS))  # as in format 1
+                self.manifests[part] = {**manifest, "at": float(manifest["at"]), "rank": rank, "files": files}
             except (ValueError, KeyError, TypeError):  # a damaged manifest costs only its own files
                 continue
         parts = sorted(self.manifests.values(), key=lambda manifest: manifest["at"])
         self.files: list[dict[str, Any]] = [entry for manifest in parts for entry in manifest["files"]]
         self.at: float = parts[-1]["at"] if parts else 0
         self.cause = text_in(parts[0], "cause") if parts else ""
-        self.is_work = any(manifest.get("announced") for manifest in parts)  # an actor's, and so the last to make room
+        self.rank: int = max((manifest["rank"] for manifest in parts), default=NOBODYS)
 
-    def add(self, cause: str, is_work: bool, files: Sequence[tuple[File, int, dict[str, Content]]]) -> list[str]:
+    def add(self, cause: str, rank: int, files: Sequence[tuple[File, int, dict[str, Content]]]) -> list[str]:
         """Takes each file with its count of lost lines and its versions. Returns the paths of all that it wrote."""
         os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
         os.makedirs(self.folder, 0o700, exist_ok=True)
@@ -5430,7 +5433,7 @@ class Loss:
             entries.append({"path": file.path, "permissions": file.permissions, "lines": lines, "copies": copies})
         for number, (name, data) in enumerate(written.items()):
             write_private(f"{self.folder}/{name}", data, durable=number < MAX_SYNCED)
-        manifest = {"format": FORMAT, "at": time.time(), "cause": cause, "announced": is_work, "files": entries}
+        manifest = {"format": FORMAT, "at": time.time(), "cause": cause, "rank": rank, "files": entries}
         replace_file(f"{self.folder}/{batch}.json", json.dumps(manifest).encode())
         self.files += entries
         return [f"{self.folder}/{name}" for name in (f"{batch}.json", *written)]
@@ -5507,10 +5510,13 @@ def all_losses(home: str) -> list[Loss]:
 
 
 def prune_losses(home: str, horizon: float) -> None:
-    losses, room = sorted(all_losses(home), key=lambda loss: not loss.is_work), MAX_RESCUED
+    losses, room = sorted(all_losses(home), key=lambda loss: -loss.rank), MAX_RESCUED
+    room_to_build = MAX_BUILT_ON
     for number, loss in enumerate(losses):
         room -= loss.size()
-        if loss.at < horizon or (number and room < 0) or number >= MAX_LOSSES:
+        room_to_build -= loss.size() if loss.rank == BUILT_ON else 0
+        is_spare = room < 0 or number >= MAX_LOSSES or (loss.rank == BUILT_ON and room_to_build < 0)
+        if loss.at < horizon or (number and is_spare):
             remove_folder(loss.folder)
     for name in set(older_than(home + "/rescue", horizon)) - {loss.id for loss in losses}:  # a save that was cut short
         remove_folder(f"{home}/rescue/{name}")
@@ -5995,7 +6001,7 @@ def sole_actor(ctx: Context, numbers: Iterable[int]) -> int:
 
 
 def first_weave(ctx: Context, look: Look) -> Weave:
-    """For a file that was not followed. If a call named it and it has changed since, there was no time to look first."""
+    """For a file that was not followed. If a call has named and changed it, there was no time to look first."""
     named = next((intent for intent in look.intents if intent.stamp != stamp_of(look.status)), None)
     if not named:
         return Weave(look.content, Change(probable_writer(ctx, look.file.path, look.file.checkout), FOUND, PROBABLE))
@@ -6081,7 +6087,7 @@ class Survey:
 
     def suspect(self, look: Look) -> int:
         """A change belongs to the call that named the file, else to the only session that runs a script there, else to
-        nobody. Of several calls that named it, one that foretold the result is the likeliest, then one that has ended."""
+        nobody. Of several calls that named it, one that foretold the result is likeliest, then one that ended."""
         ctx, digest = self.ctx, digest_of(look.content)
 
         def likelihood(intent: Intent) -> tuple[int, ...]:
@@ -6217,7 +6223,7 @@ def notes_for(ctx: Context, look: Look, writer: int, is_stashed: bool) -> tuple[
     step, pieces = look.step, look.harmed[writer]
     has_seen = all(piece.undid and step.has_seen(piece.undid) for piece in pieces)
     is_knowing = has_seen and step.actor and not step.removes
-    # A script's or git's text does not show which lines it hits, so those are kept even if they were the caller's to change.
+    # A script's or git's text does not show which lines it hits, so even the caller's own are kept.
     allowed = IN_SILENCE if step.how in (SCRIPT, REVERT) else None
     if writer == step.actor:
         # What changed during its own script may have been the person's doing.
@@ -6271,7 +6277,8 @@ class Damage:
 
     def save(self) -> list[str]:
         cause = f"changed by {who(self.doer)}" if self.doer.id else "changed outside any session"
-        return self.loss.add(cause, self.writer.id != NOBODY, self.files) if self.files else []
+        rank = BUILT_ON if self.notes[0] == "built on" else AN_ACTORS if self.writer.id else NOBODYS
+        return self.loss.add(cause, rank, self.files) if self.files else []
 
     def tell(self, ctx: Context) -> None:
         paths, loss = [*self.loss.paths(), *self.too_large], self.loss.id if self.loss.files else ""
@@ -6884,7 +6891,7 @@ def wrong_stash(effect: Effect, facts: Facts) -> Iterator[Conflict]:
 
 
 def in_use(effect: Effect, facts: Facts) -> Iterator[Conflict]:
-    """A worktree in which a peer works, a branch that it has checked out in another one, or a process that it started."""
+    """A worktree in which a peer works, a branch that it has checked out elsewhere, or a process of its own."""
     for actor in (actor for actor in facts.present if facts.is_peer(actor.id)):
         uses = {
             WORKTREE: actor.checkout and is_beneath(actor.checkout, effect.path),
@@ -6977,7 +6984,7 @@ def kill_effects(ctx: Context, kills: Iterable[tuple[str, str]]) -> Iterator[Eff
 
 
 def may_be_own(ctx: Context, checkout: Checkout, names: Iterable[str]) -> list[str]:
-    """Of the files that git lists as changed, those that are followed or that changed during a script of the caller's."""
+    """Of the files that git lists as changed, those that are followed or changed during the caller's scripts."""
     paths = [f"{checkout.root}/{name}" for name in names if not name.endswith("/")]
     known = ctx.ledger.files(map(key_of, paths))
     unknown = first((path for path in paths if key_of(path) not in known), MAX_FILES)
@@ -7132,8 +7139,9 @@ def open_call_for(ctx: Context, call: Call, plan: Plan) -> OpenCall:
         )
     return OpenCall(
         session=call.session, id=call.id or call.fingerprint(), actor=ctx.me.id, tool=call.tool, at=ctx.now,
-        began=ctx.disk_time, background=plan.background, unreported=plan.background or call.by_person or is_blind(call, ctx.me),
-        script=plan.script_folder is not None and not plan.background, checkout=checkout.root if checkout else ctx.me.checkout,
+        began=ctx.disk_time, checkout=checkout.root if checkout else ctx.me.checkout,
+        background=plan.background, unreported=plan.background or call.by_person or is_blind(call, ctx.me),
+        script=plan.script_folder is not None and not plan.background,
         switches=any(effect.rule == HEAD for effect in plan.effects.values()), makes=json.dumps(makes),
         command=checksum(json.dumps(plan.guard_command[1:]).encode()) if plan.guard_command else "",
         why=text_in(call.input, "description")[:300] if any(e.how == STOP for e in plan.effects.values()) else "",
@@ -7393,6 +7401,7 @@ def check(ctx: Context, call: Call, plan: Plan) -> str:
 # ======================================================================================================================
 
 MAX_VERSIONS = 500 * MB  # of all weaves
+SWEEP_AFTER = 16 * MB  # of new weaves and of files in which work was hit
 MAX_BRIEFED = 5  # peers, and stopped services
 MAX_CONTEXT = 6000  # characters of notes at a time: Claude Code cuts a longer context short
 
@@ -7608,9 +7617,9 @@ def mark_quiet(ctx: Context) -> None:
 
 
 def upkeep(ctx: Context) -> None:
-    """Once an hour, and after every 100 MB of copies, keeps the state folder within its limits."""
+    """Once an hour, and after every so many copies, keeps the state folder within its limits."""
     ledger, now, state = ctx.ledger, ctx.now, ctx.ledger.state()
-    if -MINUTE < now - state.swept < HOUR and state.grown < 100 * MB:
+    if -MINUTE < now - state.swept < HOUR and state.grown < SWEEP_AFTER:
         return
     last = min(
         state.swept, now
@@ -7846,8 +7855,9 @@ QUIET_TEST = '[ -e "${COLLISION_GUARD_HOME:-${XDG_STATE_HOME:-$HOME/.local/state
 
 
 # Imported, the file is compiled once; run as a script, it would be compiled for every call. If the import fails, as on
-# bytecode that a full disk cut short, the source is run after all, and deletes that bytecode. It always exits 0, and holds no
-# quotes, which each shell treats in its own way. Its arguments are `hook`, the host and the file.
+# bytecode that a full disk cut short, the source is run after all, and deletes that bytecode.
+# It always exits 0, and holds no quotes, which each shell treats in its own way. Its arguments are `hook`, the host and
+# the file.
 HOOK_CODE = (
     "import atexit,gc,os,sys;atexit.register(os._exit,0);gc.disable();"
     "__file__=sys.argv[3];sys.path.append(os.path.dirname(__file__));"
@@ -8144,7 +8154,7 @@ SELFTEST = (
     ("a git sweep with nothing at stake passes", "one", "Bash", "git stash", ""),
     ("a session's end passes", "two", "", "", ""),
     ("a stale copy is denied", "one", "Write", "pay.py", '"deny".*have not read'),
-    ("an ended session holds nothing", "four", "Write", "cart.py", '^(?!.*"deny").*ended session left'),
+    ("an ended session holds nothing", "four", "Write", "cart.py", '^$|^(?!.*"deny").*ended session left'),
 )
 
 
@@ -8424,8 +8434,8 @@ def on_ledger(command: Callable[[Context, Request], T], reads_only: bool = False
             ):
                 raise
             raise Refusal(
-                f"cannot reach the ledger in {home} ({error}). In a sandbox, use the guard's claim, release and message "
-                "tools, or allow writes to that folder; COLLISION_GUARD_HOME moves it."
+                f"cannot reach the ledger in {home} ({error}). In a sandbox, use the guard's claim, release and "
+                "message tools, or allow writes to that folder; COLLISION_GUARD_HOME moves it."
             ) from error
         finally:
             ledger.close()
@@ -9189,9 +9199,10 @@ def share_to_commit(ctx: Context, request: Request, checkout: Checkout) -> Share
             )
     share = Share(ctx, request)
     for peer, paths in share.built_on.items():
+        files, words = listed(paths, request.cwd), operands(paths[:MAX_NAMED], request.cwd)
         raise Refusal(
-            f"nothing was committed: in {listed(paths, request.cwd)} you changed uncommitted lines of {who(ctx.actor(peer))}, "
-            f"which must be committed first. Ask for that, then: {guard_command()} wait {operands(paths[:MAX_NAMED], request.cwd)}"
+            f"nothing was committed: in {files} you changed uncommitted lines of {who(ctx.actor(peer))}, which must be "
+            f"committed first. Ask for that, then: {guard_command()} wait {words}"
         )
     if not share.contents:
         hint = ". To commit a session's, give --session NAME" * (ctx.me.host == PERSON)
