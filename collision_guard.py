@@ -1451,6 +1451,7 @@ class Shell:
         self.remembered: set[str] = set()  # files whose content the command holds in a variable
         self.pushed: list[str] = []
         self.is_zsh = self.globstar = False  # zsh does not split a variable, and its `**` always crosses folders
+        self.is_git_bash = WINDOWS  # whose /tmp is the user's temporary folder, and not C:/tmp
         self.stopped = ""  # exit, return, break or continue
         self.depth = 0
 
@@ -1462,6 +1463,8 @@ class Shell:
         return child
 
     def path(self, name: str) -> str:
+        if self.is_git_bash and is_beneath(name, "/tmp"):
+            name = os.environ.get("TEMP", UNKNOWN) + name[4:]
         return absolute(name, self.cwd).replace("/./", "/")
 
     def exists(self, name: str) -> bool:
@@ -2804,6 +2807,7 @@ FILE_METHODS = {"writeall": "set-content", "appendall": "add-content", "readall"
 def run_powershell(sh: Shell, text: str) -> Output:
     """What brackets hold is read as statements, and stands for the value of the last one."""
     check_length(text)
+    sh.is_git_bash = False
     shows: list[str] = []
     piped = Output()
     statements: list[list[str]] = [[]]
@@ -3805,7 +3809,10 @@ def read_call(call: Call, plan: Plan) -> None:
         cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir", "cwd") or ".", call.cwd)
         if call.detached:
             plan.background, plan.later = True, ONCE
-        read_command(new_shell(plan, cwd.removesuffix("/.") or cwd), kind, text_in(given, "command"))
+        sh, command = new_shell(plan, cwd.removesuffix("/.") or cwd), text_in(given, "command")
+        if "TMPDIR" in command and is_sandboxed(call):
+            sh.variables["TMPDIR"] = UNKNOWN  # the sandbox moves it, so what is written there is observed
+        read_command(sh, kind, command)
     elif (
         call.tool == "ExitWorktree"
         and given.get("action") == "remove"
@@ -3815,6 +3822,13 @@ def read_call(call: Call, plan: Plan) -> None:
     elif call.tool.startswith("mcp__") and OWN_SERVER not in call.tool:
         server, _, tool = call.tool[5:].partition("__")
         read_mcp_call(new_shell(plan, call.cwd), server, tool, given)
+
+
+def is_sandboxed(call: Call) -> bool:
+    checkout = checkout_of(call.cwd)
+    project = f"{checkout.root if checkout else call.cwd}/.claude"
+    paths = settings_folder("claude") + "/settings.json", project + "/settings.json", project + "/settings.local.json"
+    return call.host == "claude" and any('"sandbox"' in read_text(path) for path in paths)
 
 
 def path_named(call: Call, budget: Budget) -> str:
@@ -5126,7 +5140,7 @@ class Ledger:
             os.close(open_private(self.path, os.O_CREAT | os.O_WRONLY))
         self.opened = status_of(self.path)
         self.connection = sqlite3.connect(":memory:" if self.read_only else self.path, 0.01, isolation_level=None)
-        self.connection.text_factory = lambda data: data.decode("unicode_escape")
+        self.connection.text_factory = lambda data: data.decode("unicode_escape" if b"\\" in data else "utf-8")
         if self.read_only and self.opened:
             source = sqlite3.connect(self.path, MAX_PATIENCE)
             source.execute("BEGIN").execute("PRAGMA user_version")  # which fails where a backup would wait for ever
@@ -6054,7 +6068,8 @@ class Survey:
             look.intents = [intent for intent in intents.get(key, ()) if intent.call in self.calls]
             look.source, look.moved_away = moves.get(key), key in sources
             self.count, size = self.count + 1, size + len(look.content[1]) + look.file.size
-            if not self.is_being_written(look):
+            is_unreadable = look.content[1].startswith(TOO_LARGE) and size_of(path) <= MAX_COPY  # or locked, on Windows
+            if not (is_unreadable or self.is_being_written(look)):
                 self.looks.append(look)
             if size > BATCH_SIZE:
                 break
@@ -8812,7 +8827,8 @@ class Rewriting:
         named = ctx.ledger.by_key(Intent, self.paths, call=self.call.number)
         self.is_saved = not ctx.ledger.read_only or len(named) == len(self.paths)
         self.done: list[str] = []
-        self.problem = ""  # why it stopped early
+        self.failed: list[str] = []
+        self.problem = ""
 
     def insist_on_saving(self) -> None:
         if not self.is_saved and any(old[0] for old, _ in self.changes.values()):
@@ -8833,18 +8849,26 @@ class Rewriting:
             )
             ctx.ledger.put(call, *intents)
         try:
-            for path, (old, new) in self.changes.items():
-                if content_of(path) != old:
-                    raise Refusal("it has changed meanwhile")
-                put_content(path, new, permissions.get(path, 0o644), durable=len(self.done) < MAX_SYNCED)
-                self.done.append(path)
-        except (Refusal, OSError, KeyboardInterrupt) as error:
-            cause = getattr(error, "strerror", None) or str(error) or "it was interrupted"
-            self.problem = f"stopped at {listed(list(self.changes)[len(self.done) :][:1], cwd)}: {cause}"
+            for path in self.changes:
+                self.replace(path, permissions.get(path, 0o644))
+        except KeyboardInterrupt:
+            self.problem = f"it was interrupted before {listed(self.changes.keys() - self.done, cwd, 3)}"
         ctx.finishing = call.number
         if observe(ctx, self.paths) and not self.request.call:
             finish_call(ctx, call)
         ctx.log(self.how, ctx.me, listed(self.done, "", 3))
+
+    def replace(self, path: str, permissions: int) -> None:
+        """One file that cannot be replaced, as on Windows one that is open, does not stop the others."""
+        old, new = self.changes[path]
+        try:
+            if content_of(path) != old:
+                raise OSError(0, "it has changed meanwhile")
+            put_content(path, new, permissions, durable=len(self.done) < MAX_SYNCED)
+            self.done.append(path)
+        except OSError as error:
+            self.failed.append(path)
+            self.problem = f"could not replace {listed(self.failed, self.request.cwd, 3)}: {error.strerror}"
 
     def report(self, did: str, or_else: str, problem: str) -> str:
         lines = [f"{did} {listed(self.done, self.request.cwd)}."] * bool(self.done)
