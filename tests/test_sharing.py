@@ -150,6 +150,24 @@ def test_undo_puts_lines_back_as_the_caller_found_them(w):
     assert changed_lines(said(b, "diff")) == ["-line 30", "+theirs"]
 
 
+def test_undo_by_a_session_alone_brings_back_the_persons_line_that_it_replaced(w):
+    found = LINES.replace("line 05", "person")
+    (w.root / PAY).write_bytes(found.encode())
+    a = w.session()
+    a.swap(PAY, "person", "mine")
+    said(a, "undo", PAY)
+    assert w.text(PAY) == found
+
+
+def test_undo_of_a_rename_and_an_edit_leaves_a_clean_checkout(w):
+    a = w.session()
+    a.swap(PAY, "line 05", "mine")
+    a.bash(f"mv {PAY} src/paid.py")
+    a.swap("src/paid.py", "line 20", "more")
+    said(a, "undo", "src")
+    assert status(w) == ""
+
+
 def test_undo_leaves_what_a_peer_built_on_and_says_so(w):
     a, b = w.sessions(2)
     a.swap(PAY, "line 05", "mine")
@@ -204,9 +222,9 @@ def test_undo_keeps_modes_line_ends_and_binary_content(w):
 def test_undo_of_a_rename_keeps_the_peers_lines(w):
     a, _ = sharing(w)
     a.insist(a.bash(f"mv {PAY} src/paid.py"))
-    a.guard("undo", "src")
-    texts = [path.read_text() for path in (w.root / "src").glob("pa*.py")]
-    assert texts == [THEIRS]
+    done = a.guard("undo", "src")
+    assert (w.text(PAY), w.text("src/paid.py")) == (LINES, THEIRS)
+    assert done.returncode == 1 and "src/paid.py" in done.stderr  # the file that it could not remove
 
 
 def test_undo_works_outside_a_checkout_and_for_the_person(w):
