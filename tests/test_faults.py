@@ -147,11 +147,14 @@ def test_servers_killed_at_random_moments_leave_the_ledger_sound(w):
 
 @posix
 def test_a_restore_killed_at_each_step_keeps_both_versions(w):
+    """What it replaces is the person's, in a file in which no session has work."""
     start_with(w, DIE_AT_A_STEP)
     saved = lose_a_version(*w.sessions(2))
     step, died = 0, True
     while died:
         step += 1
+        w.sh(f"echo {step} > saved.txt && git add . && git commit -qm {step}")
+        w.guard("status")
         (w.root / "saved.txt").write_text(f"present{step}\n")
         done = w.guard("restore", saved, "--force", env={"DIE_AT": str(step)})
         assert done.returncode in (0, -signal.SIGKILL), done.stderr
