@@ -4031,7 +4031,10 @@ def differences(old: bytes, new: bytes) -> list[Splice]:
     tail = old[len(old) - shared_length(old[start:][::-1], new[start:][::-1]) :].partition(b"\n")[2]
     before, after = (lines_of(text[start : len(text) - len(tail)]) for text in (old, new))
     at = offsets_of(before, start)
-    return [Splice(at[a], at[b], b"".join(after[c:d])) for a, b, c, d in unequal_spans(before, after)]
+    splices = [Splice(at[a], at[b], b"".join(after[c:d])) for a, b, c, d in unequal_spans(before, after)]
+    # Each goes as far down as it can, as in git, so that a block keeps its own last lines and not its neighbour's.
+    limits = [splice.start for splice in splices[1:]] + [len(old)]
+    return [[splice, *shifted(old, splice, splice.start, high)][-1] for splice, high in zip(splices, limits)]
 
 
 def reformatted_twins(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, int] | None:
@@ -4147,7 +4150,11 @@ def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
             if splice.text or any(other.text for other in rivals) or present.count(old) >= base.count(old):
                 return None
             continue  # it is gone already
-        later = [other for other in later if other not in rivals]  # mere formatting gives way
+        # Mere formatting gives way, and so does a part of these very lines that has been typed in again.
+        lines = set(lines_of(splice.text))
+        within = (other for other in later if splice.start <= other.start == other.end <= splice.end)
+        rivals += [other for other in within if weight(other.text) and lines.issuperset(lines_of(other.text))]
+        later = [other for other in later if other not in rivals]
         chosen.append(splice)
     return spliced(base, chosen + later)
 
@@ -5212,13 +5219,15 @@ class Ledger:
         if isinstance(error, (Unchecked, Refusal, OSError)) or not self.connection or self.read_only:
             return False
         try:
-            is_whole = self.run("PRAGMA integrity_check(1)") == [("ok",)]
+            is_whole = self.run("PRAGMA integrity_check(1)") + self.run("PRAGMA user_version") == [("ok",), (FORMAT,)]
+            for call in self.find(OpenCall):
+                json.loads(call.makes)
             return not (is_whole and all(map(self.is_sound, TABLES)) and self.state())
         except sqlite3.OperationalError as second:
             return bool(re.search("no such|decode|format", str(second)))
         except Unchecked:
             return False
-        except (sqlite3.DatabaseError, ValueError):
+        except (sqlite3.DatabaseError, ValueError, TypeError):
             return True
 
     def is_sound(self, kind: type[Row]) -> bool:
@@ -8475,7 +8484,8 @@ def catch_up(ctx: Context, verify: bool = False) -> None:
     tend_calls(ctx)
     ctx.is_command = False  # which would ask git anew about every file
     files = ctx.ledger.find(File, dirty=1) + ctx.ledger.find(File, dirty=0, until=Between(ctx.now + DAY))
-    observe(ctx, {file.key: file.path for file in files}, {file.key for file in files if verify})
+    rewritten = {intent.key: intent.path for intent in ctx.ledger.find(Intent, how=[UNDO, RESTORE])}  # if it was killed
+    observe(ctx, {**rewritten, **{file.key: file.path for file in files}}, {file.key for file in files if verify})
     tend_stashes(ctx)
 
 
