@@ -371,6 +371,17 @@ def test_stashed_work_is_its_writers_again_when_it_comes_back(w, pair, by, back)
     assert (owned(a), owned(b)) == (["+fresh", *MINE, "-line 10"], THEIRS)
 
 
+def test_a_stash_and_a_pop_change_no_owner_where_a_removed_and_a_new_block_end_alike(w):
+    committed(w, PAY, "def old():\n    return\n}\n" + LINES)
+    a, b = w.sessions(2)
+    a.swap(PAY, "def old():\n    return\n}\n", "precious\n")
+    b.swap(PAY, "line 00\n", "def new():\n    return\nline 00\n")
+    before = owned(a), owned(b)
+    run(b, "git stash")
+    run(b, "git stash pop")
+    assert (owned(a), owned(b)) == before
+
+
 def test_stashed_work_comes_back_to_its_writer_over_a_new_commit(w, pair):
     a, b = pair
     run(b, "git stash")
@@ -612,6 +623,28 @@ def test_restore_twice_or_after_retyping_adds_nothing_twice(w):
     for _ in range(2):
         ran(take_back(a))
         assert w.text(PAY) == wanted
+
+
+def test_restore_does_not_double_the_part_of_a_lost_block_that_is_back(w):
+    a = w.session()
+    a.swap(PAY, "line 05\n", "line 05\nprecious\nsecond\n")
+    w.sh("git checkout .")
+    a.swap(PAY, "line 05\n", "line 05\nsecond\n")
+    take_back(a)
+    assert w.text(PAY).count("second") == 1
+
+
+def test_restoring_a_removal_takes_the_same_block_where_blocks_end_alike(w):
+    one, two, three = (f"def {name}():\n    return\n\n" for name in ("one", "two", "three"))
+    committed(w, PAY, LINES + one + two + three)
+    a = w.session()
+    a.swap(PAY, two, "")
+    a.swap(PAY, "line 05", "precious")
+    w.sh("git checkout .")
+    news(a)
+    by_hand(w, PAY, two, "def typed():\n    pass\n\n" + two)
+    ran(take_back(a))
+    assert w.text(PAY) == LINES.replace("line 05", "precious") + one + "def typed():\n    pass\n\n" + three
 
 
 def test_each_writer_restores_only_its_own_lines(w, pair):

@@ -1,14 +1,15 @@
-"""Random sessions in one checkout, checked at every step against a model of the three promises.
+"""Random sessions in one checkout, checked at every step against models that share nothing with the guard.
 
-The model shares nothing with the guard. It says when a call must be denied and when it may be; between the two, the
-guard is free. Every line that is written is unique, so a lost one names its writer. For a longer run:
+`Simulation` has sessions that come, go and crash, and says when a call must be denied and when it may be. `History`
+has a few writers in the same files, follows every line, and says when a loss must be told and when it may be. Between
+must and may the guard is free. For a longer run:
 
     SIMULATION_SEEDS=0:500 pytest tests/test_simulation.py
 """
 
-import json
 import os
 import random
+import re
 import time
 
 import pytest
@@ -19,6 +20,17 @@ STEPS = 150
 TTL = 45
 SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0:6").split(":")))
 
+ALPHABETS = [
+    "abcdefghijklmnopqrstuvwxyz",
+    "абвгдежзиклмнопрстуфхцчшщыэюя",
+    "天地玄黄宇宙洪荒日月盈昃辰宿列张寒来暑往秋收冬藏",
+]
+
+
+def phrase(chance, alphabet):
+    """A line that is like no other."""
+    return " ".join("".join(chance.choices(alphabet, k=6)) for _ in range(3))
+
 
 class Member:
     """An actor as the model sees it."""
@@ -28,6 +40,7 @@ class Member:
         self.state = "live"  # or "crashed", or "ended"
         self.active = 0  # the minute of its last call
         self.knew = {}  # for each file, the step at which it last read or wrote it
+        self.saw = {}  # and that at which it last read or replaced it
         self.told_stale = set()
         self.told_git = set()
 
@@ -56,7 +69,6 @@ class Simulation:
         self.holds = {name: {} for name in NAMES}
         self.writes = {name: {} for name in NAMES}  # for each writer, the step of its last write
         self.touched = {name: set() for name in NAMES}  # by any means
-        self.makers = {name: set() for name in NAMES}  # who has made the file from nothing
         self.changed = {}  # the step at which each file last changed
         self.authors = {}  # of each uncommitted line
         self.owed = []  # lines that must be in a saved copy, with their file and writer
@@ -88,12 +100,9 @@ class Simulation:
         return any(step > known and who.heir not in (me, me.parent) for who, step in self.writes[name].items())
 
     def saved(self):
-        found = {}
-        for manifest in self.world.state.glob("rescue/*/manifest.json"):
-            for file in json.loads(manifest.read_text())["files"]:
-                for line in (manifest.parent / file["name"]).read_text().splitlines():
-                    found[file["path"], line] = manifest.parent.name
-        return found
+        """For each line in a saved copy, the ID of its loss."""
+        copies = self.world.state.glob("rescue/*/*.saved")
+        return {line: copy.parent.name for copy in copies for line in copy.read_text().splitlines()}
 
     # Promises 1 and 2
 
@@ -143,9 +152,10 @@ class Simulation:
             me.told_stale.add(name)
         if self.attempt(me, call, must, may):
             self.wrote(me, name)
+            me.saw.update({name: self.step} if replaces else {})
 
     def is_fresh(self, name, me):
-        return self.changed.get(name, -1) <= me.knew.get(name, (me.parent or me).began)
+        return self.changed.get(name, -1) <= me.saw.get(name, (me.parent or me).began)
 
     def wrote(self, me, name):
         for holder in [holder for holder in self.holds[name] if holder.state == "crashed"]:
@@ -164,11 +174,9 @@ class Simulation:
             if now != before[name]:
                 self.changed[name] = self.step
                 self.touched[name] |= {me} if me else set()
-            if me and now and not before[name]:
-                self.makers[name].add(me)
-            if me in self.holds[name] and before[name] and not now and me in {who.heir for who in self.makers[name]}:
-                hold = self.holds[name][me]  # a file that its maker removed need not stay held
-                hold.until, hold.unsure = 0, True
+            for holder, hold in self.holds[name].items():
+                if holder not in self.owners(name):  # a claim may end with its holder's lines
+                    hold.until, hold.unsure = 0, True
             for line in before[name]:
                 author = self.authors.get(line)
                 if author and line not in now:
@@ -183,11 +191,11 @@ class Simulation:
             owner.agent.event("PostToolBatch")
         saved = self.saved() if self.owed else {}
         for name, line, owner, step in self.owed:
-            assert (str(self.world.root / name), line) in saved, f"step {step}: {line!r} of {owner} in {name} is lost"
+            assert line in saved, f"step {step}: {line!r} of {owner} in {name} is lost"
         if self.owed and self.chance.random() < 0.15:
-            name, line, _, _ = self.owed[0]
+            line = self.owed[0][1]
             target = self.world.folder / f"restored{self.step}"
-            done = self.world.guard("restore", saved[str(self.world.root / name), line], "--to", f"{target}/")
+            done = self.world.guard("restore", saved[line], "--to", f"{target}/")
             assert done.returncode == 0 and any(
                 line in path.read_text() for path in target.rglob("*") if path.is_file()
             )
@@ -196,7 +204,7 @@ class Simulation:
     # What can happen
 
     def line(self, me):
-        line = f"alpha{self.step} beta{self.step}"
+        line = phrase(self.chance, ALPHABETS[0])
         self.authors[line] = me
         return line
 
@@ -204,7 +212,7 @@ class Simulation:
         if self.lines(name):
             calls = [lambda: me.agent.read(name), lambda: me.agent.bash(f"cat {name}", run=False)]
             self.attempt(me, self.chance.choice(calls), "", False)
-            me.knew[name] = self.step
+            me.knew[name] = me.saw[name] = self.step
             me.told_stale.discard(name)
 
     def write(self, me, name):
@@ -236,9 +244,12 @@ class Simulation:
         self.writes[name].clear()
 
     def git(self, me, command, names, row):
-        at_stake = [name for name in names if any(self.is_peer(owner, me) for owner in self.owners(name))]
+        def is_in_the_way(other):
+            return self.is_peer(other, me) or (other is me.parent and row == "discard")
+
+        at_stake = [name for name in names if any(map(is_in_the_way, self.owners(name)))]
         must = any((row, name) not in me.told_git for name in at_stake) and f"a peer has work in {at_stake}"
-        may = any(self.is_peer(who.heir, me) for name in names for who in self.touched[name])
+        may = any(is_in_the_way(who.heir) for name in names for who in self.touched[name])
         me.told_git |= {(row, name) for name in names if may}
         ran = self.attempt(me, lambda: me.agent.bash(command), must, may)
         for name in names if ran else ():
@@ -267,6 +278,8 @@ class Simulation:
         if self.git(me, f"{adding}git commit -qam step{self.step}", names, "take"):
             self.tracked = [name for name in names if self.lines(name)]
             for name in self.tracked:
+                for owner in self.owners(name):
+                    self.holds[name].pop(owner, None)
                 for line in self.lines(name):
                     self.authors.pop(line, None)
 
@@ -379,3 +392,256 @@ def test_so_does_a_crowd_behind_command_hooks(w, seed):
 def test_an_agent_alone_is_never_denied(w, seed):
     Simulation(w, seed).run(ALONE)
     assert " deny " not in (w.state / "log.txt").read_text()
+
+
+# A file is a list of blocks. A block is one line that is like no other, and then some that are everywhere: that keeps
+# the model exact, and leaves the guard's diffs as much room to go wrong as real code does.
+FILLERS = ["", "", "\n", "}\n", "    return None\n", "    return None\n}\n\n"]
+SHARED = [PAY, CART]
+PERSON = "the person"
+
+
+class Change:
+    """The last coming or going of a block. One that was a mere side effect, as of a stale copy, has no writer."""
+
+    def __init__(self, writer, step):
+        self.writer, self.step = writer, step
+        self.committed = False  # it changed HEAD
+        self.settled = False  # the file and HEAD agreed on the block at a commit since
+
+
+class Loss:
+    def __init__(self, victim, name, text):
+        self.victim, self.name, self.text, self.id = victim, name, text, None
+        self.owed = {}  # for each block: whether it is to be in the file, and the change that made it so
+        self.may_flip = {}  # the blocks that a restore may bring or take besides, and the same
+
+
+class History:
+    def __init__(self, world, seed):
+        self.world, self.chance, self.step = world, random.Random(seed), 0
+        self.known, self.last = set(), {}
+        self.touched, self.homes = {}, {}  # for each block: all who have brought or taken it, and its file
+        self.head = {name: [self.block() for _ in range(14)] for name in SHARED}
+        for name in SHARED:
+            self.save(name, self.head[name])
+        world.sh("git commit -qam blocks")
+        self.agents = world.sessions(3)
+        self.copies = {}  # for each writer and file, the blocks as it last saw them, and the step
+        self.losses = []
+        for writer in [*self.agents, PERSON]:
+            for name in SHARED:
+                self.read(writer, name)
+
+    def block(self, replaced=""):
+        """It shares no line with the one that it replaces: who wrote such a line would be a matter of opinion."""
+        fillers = [filler for filler in FILLERS if set(filler.splitlines()).isdisjoint(replaced.splitlines())]
+        block = phrase(self.chance, self.chance.choice(ALPHABETS)) + "\n" + self.chance.choice(fillers)
+        self.known.add(block)
+        return block
+
+    def blocks(self, name):
+        found = re.split(r"(?m)^(?=\w)", self.world.text(name))
+        found = [block for block in found if block]
+        assert set(found) <= self.known, f"step {self.step}: these blocks are torn: {set(found) - self.known}"
+        assert len(set(found)) == len(found), f"step {self.step}: a block is there twice"
+        return found
+
+    def save(self, name, blocks):
+        (self.world.root / name).write_bytes("".join(blocks).encode())
+
+    def edited(self, blocks):
+        """Returns the blocks with one added, replaced or removed, anywhere."""
+        kinds = ["add", "add", "replace", "remove"] if len(blocks) > 10 else ["add"]
+        kind, at = self.chance.choice(kinds), self.chance.randrange(len(blocks) + 1)
+        at = at if kind == "add" else min(at, len(blocks) - 1)
+        new = [] if kind == "remove" else [self.block(blocks[at] if kind == "replace" else "")]
+        result = blocks[:at] + new + blocks[at + (kind != "add") :]
+        print("     ", at, "out:", set(blocks) - set(result) or "", "in:", set(result) - set(blocks) or "")
+        return result
+
+    # The oracle
+
+    def account(self, doer, name, before, meant, seen=None):
+        """`meant` are the blocks that the doer set out to add or remove. A whole copy of a file has the step `seen`."""
+        after = self.blocks(name)
+        flipped, losses, suspects = set(before) ^ set(after), {}, set()
+        broken = {self.last[block].step for block in flipped if block in self.last}
+        for block in flipped:
+            change = self.last.get(block)
+            is_stale = change and seen is not None and change.step > seen
+            if change and (is_stale or not change.settled):
+                suspects |= self.touched[block]
+                is_open = (block in before) != (block in self.head[name])
+                if change.writer in self.agents and change.writer is not doer and (is_open or change.committed):
+                    loss = losses.setdefault(change.writer, Loss(change.writer, name, self.world.text(name)))
+                    loss.owed[block] = block in before, change
+            self.last[block] = Change(doer if block in meant else None, self.step)
+            self.touched.setdefault(block, set()).add(doer)
+            self.homes[block] = name
+        for change in self.last.values():
+            if change.step in broken:  # whose the rest of a change is, once a part is gone, is open
+                change.writer = None
+        # Lines that were built on are still their writer's, so what happens to their successors concerns it too.
+        involved = {doer}.union(*(self.touched.get(block, ()) for block in meant))
+        self.touched.update({block: set(involved) for block in meant})
+        # Its own change stays, unless that took the place of a lost block, or of the block that a lost one replaced.
+        clashes = meant - flipped or any(block in meant for loss in losses.values() for block in loss.owed)
+        clashes = clashes or any(change.step in broken for change in self.last.values())
+        for loss in losses.values():
+            loss.may_flip = {block: self.last[block] for block in flipped if clashes or block not in meant}
+        self.listen(doer, suspects, losses)
+
+    def listen(self, doer=None, suspects=(), losses=()):
+        for agent in self.agents:
+            agent.event("PostToolBatch")
+            heard, agent.heard = agent.heard, ""
+            offers = re.findall(r" restore (\w+)", heard)
+            if heard:
+                print("     ", agent.id, "heard", heard)
+            may = set(suspects) - {doer} if agent is doer else agent in suspects
+            assert may or not offers, f"step {self.step}: {agent.id} was offered a restore, and nothing was lost"
+            if agent in losses:
+                assert offers, f"step {self.step}: {agent.id} was not told that it lost {list(losses[agent].owed)}"
+                losses[agent].id = offers[-1]
+                self.losses.append(losses[agent])
+
+    def restore(self, *_):
+        """Of any loss so far, at once or many changes later."""
+        if not self.losses:
+            return
+        loss = self.losses.pop(self.chance.randrange(len(self.losses)))
+        name, before, is_prompt = loss.name, self.blocks(loss.name), self.world.text(loss.name) == loss.text
+        done = loss.victim.guard("restore", loss.id)
+        print("     ", loss.victim.id, loss.id, name, done.stdout, done.stderr)
+        after = self.blocks(name)
+        flipped = set(before) ^ set(after)
+        if done.returncode:
+            assert not is_prompt, f"step {self.step}: restore refused, though nothing has changed since"
+            assert not flipped and "--force" in done.stderr
+            assert loss.victim.guard("restore", loss.id, "--to", f"../saved{self.step}").returncode == 0
+            after = self.blocks(f"../saved{self.step}")
+        for block, (is_there, _) in loss.owed.items():
+            is_untouched = done.returncode or self.last[block] is loss.may_flip[block]
+            assert (block in after) == is_there or not is_untouched, f"step {self.step}: {block!r} is not as it was"
+        suspects = set()
+        for block in flipped:
+            assert block in loss.may_flip, f"step {self.step}: restore cost somebody {block!r}"
+            suspects |= self.touched[block]
+            is_there, change = loss.owed.get(block, (None, None))
+            is_back = is_there == (block in after) != (block in self.head[name]) and not change.settled
+            self.last[block] = Change(loss.victim if is_back else None, self.step)
+            self.touched[block].add(loss.victim)
+        self.listen(loss.victim, suspects)
+
+    def check_owners(self):
+        for agent in self.agents:
+            patch = agent.guard("diff", *SHARED).stdout
+            for name in SHARED:
+                for block in set(self.blocks(name)) ^ set(self.head[name]):
+                    writer, line = self.last[block].writer, block.partition("\n")[0]
+                    is_listed = bool(re.search(f"(?m)^[-+]{line}$", patch))
+                    if writer is agent or (writer in self.agents and agent not in self.touched[block]):
+                        assert is_listed == (writer is agent), f"{agent.id} is wrong about whose {block!r} is"
+
+    # What can happen
+
+    def read(self, writer, name):
+        if writer != PERSON:
+            writer.read(name)
+        self.copies[writer, name] = self.blocks(name), self.step
+
+    def edit(self, writer, name):
+        """A change to the present version."""
+        self.read(writer, name)
+        before = self.blocks(name)
+        after = self.edited(before)
+        if writer == PERSON:
+            self.save(name, after)
+        else:
+            given = {"file_path": str(self.world.root / name), "old_string": "".join(before)}
+            call = writer.call("Edit", {**given, "new_string": "".join(after)}, lambda: self.save(name, after))
+            assert not writer.insist(call).denial
+        self.copies[writer, name] = after, self.step
+        self.account(writer, name, before, set(before) ^ set(after))
+
+    def write(self, writer, name):
+        """A change to the version that it saw last, saved whole."""
+        before, (copy, seen) = self.blocks(name), self.copies[writer, name]
+        after = self.edited(copy)
+        if writer == PERSON:
+            self.save(name, after)
+        elif self.chance.random() < 0.7:
+            assert not writer.insist(writer.write(name, "".join(after))).denial
+        else:
+            self.save("../draft", after)
+            assert not writer.insist(writer.bash(f"cp ../draft {name}")).denial
+        self.copies[writer, name] = after, self.step
+        commits = writer == PERSON and self.chance.random() < 0.3
+        if commits:  # before any hook has seen the file
+            self.world.sh(f"git commit -qm typed --allow-empty {name}")
+        self.account(writer, name, before, set(copy) ^ set(after), None if writer == PERSON else seen)
+        if commits:
+            self.note_commit(name, after)
+
+    def git(self, writer, command):
+        if writer == PERSON:
+            self.world.sh(command)
+        else:
+            assert not writer.insist(writer.bash(command)).denial
+
+    def discard(self, writer, name):
+        before = self.blocks(name)
+        self.git(writer, f"git checkout -- {name}")
+        self.account(writer, name, before, set())
+
+    def stash(self, writer, _):
+        if any(self.blocks(name) != self.head[name] for name in SHARED):
+            for command in ("git stash", "git stash pop"):
+                self.git(writer, command)
+                self.listen()
+
+    def note_commit(self, name, blocks):
+        present, head = set(self.blocks(name)), set(self.head[name])
+        for block, change in self.last.items():
+            if (block in present) == (block in blocks) and self.homes[block] == name:
+                change.settled = True
+                change.committed = change.committed or (block in head) != (block in blocks)
+        self.head[name] = blocks
+
+    def commit(self, writer, name):
+        self.git(writer, f"git commit -qm work --allow-empty {name}")
+        self.note_commit(name, self.blocks(name))
+        self.listen()
+
+    def commit_part(self, _, name):
+        """As with `git add -p`: the changes above some block that the file and HEAD share."""
+        blocks, head = self.blocks(name), self.head[name]
+        shared = [block for block in blocks if block in head]
+        border = self.chance.choice(shared or [None])
+        if border and shared == [block for block in head if block in blocks]:
+            part = blocks[: blocks.index(border)] + head[head.index(border) :]
+            self.save("../part", part)
+            self.world.sh(
+                f"git update-index --cacheinfo 100644,$(git hash-object -w ../part),{name}"
+                " && git commit -qm part --allow-empty"
+            )
+            self.note_commit(name, part)
+            self.listen()
+
+    def run(self, steps=40):
+        weights = {"read": 3, "edit": 12, "write": 5, "restore": 4, "discard": 1, "stash": 1, "commit": 1}
+        weights["commit_part"] = 1
+        for self.step in range(1, steps + 1):
+            action = self.chance.choices(list(weights), list(weights.values()))[0]
+            writer, name = self.chance.choice([*self.agents, PERSON]), self.chance.choices(SHARED, [3, 1])[0]
+            print(self.step, getattr(writer, "id", writer), action, name)
+            getattr(self, action)(writer, name)
+        self.check_owners()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_loss_is_missed_or_invented_and_restore_costs_nobody_a_line(w, seed):
+    history = History(w, seed)
+    history.run()
+    assert history.last
