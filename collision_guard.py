@@ -4338,31 +4338,37 @@ def regions(pieces: list[Piece], side: str, splices: Sequence[Splice]) -> Iterat
 def find_returning(region: Sequence[Piece], text: bytes, candidates: list[Piece], side: str) -> list[tuple[Piece, int]]:
     """The region line by line, each with the number of the line of `text` that it comes back as, or -1."""
     lines = lines_of(text)
-    starts = offsets_of(lines)
-    numbers = {offset: number for number, offset in enumerate(starts)}
     flat = [(piece, line) for piece in region for line in lines_of(piece.text)]
-    first_line = {piece: at for at, (piece, _) in reversed(list(enumerate(flat)))}
-    pairs = {-1: -1, len(flat): len(lines)}
-    # First whole pieces, those that say most before the others.
-    for piece in sorted(candidates, key=lambda p: (-weight(p.text), not (p.here or p.head), -p.born.tick))[
-        :MAX_HISTORY
-    ]:
-        at = first_line[piece]
-        low = starts[pairs[max(n for n in pairs if n < at)] + 1]
-        found = (b"\n" + text).find(b"\n" + piece.text, low, starts[pairs[min(n for n in pairs if n > at)]] + 1)
-        if weight(piece.text) and found in numbers and found + len(piece.text) in numbers:
-            pairs.update(enumerate(range(numbers[found], numbers[found + len(piece.text)]), at))
-    # Then single lines, which are equal by chance unless they explain all that is left or most of a committed piece.
+    pairs = whole_returns(flat, text, candidates)
+    # Single lines are equal by chance, unless they explain all that is left or are most of a committed piece.
     known, may_return = sorted(pairs.items()), set(candidates)
     for (i, j), (next_i, next_j) in zip(known, known[1:]):
-        free = [at for at in range(i + 1, next_i) if flat[at][0] in may_return] if next_j > j + 1 else []
-        equal = equal_lines([flat[at][1] for at in free], lines[j + 1 : next_j]) if free else []
-        said = dict.fromkeys((flat[at][0] for at in free), 0)
-        for a, _ in equal:
-            said[flat[free[a]][0]] += weight(flat[free[a]][1])
-        most = {p for p, count in said.items() if (side == "head" or p.head) and 2 * count > weight(p.text)}
-        pairs.update((free[a], j + 1 + b) for a, b in equal if len(equal) == next_j - j - 1 or flat[free[a]][0] in most)
+        free, wanted = [at for at in range(i + 1, next_i) if flat[at][0] in may_return], lines[j + 1 : next_j]
+        equal = [(free[a], j + 1 + b) for a, b in equal_lines([flat[at][1] for at in free], wanted)]
+        for piece, found in grouped(equal, lambda pair: flat[pair[0]][0]).items():
+            is_most = 2 * sum(weight(flat[at][1]) for at, _ in found) > weight(piece.text)
+            if len(equal) == len(wanted) or (is_most and (side == "head" or piece.head)):
+                pairs.update(found)
     return [(piece.with_text(line), pairs.get(at, -1)) for at, (piece, line) in enumerate(flat)]
+
+
+def whole_returns(flat: Sequence[tuple[Piece, bytes]], text: bytes, candidates: list[Piece]) -> dict[int, int]:
+    """Pairs a region's lines with those of `text` for the pieces that come back whole and in order. Those that say most
+    choose first. A pair at either end stands for the bounds."""
+    starts = offsets_of(lines_of(text))
+    numbers = {offset: number for number, offset in enumerate(starts)}
+    first_line = {piece: at for at, (piece, _) in reversed(list(enumerate(flat)))}
+    pairs = {-1: -1, len(flat): len(starts) - 1}
+    ranked = sorted(
+        candidates, key=lambda piece: (-weight(piece.text), not (piece.here or piece.head), -piece.born.tick)
+    )
+    for piece in ranked[:MAX_HISTORY]:
+        at = first_line[piece]
+        above, below = pairs[max(n for n in pairs if n < at)], pairs[min(n for n in pairs if n > at)]
+        found = (b"\n" + text).find(b"\n" + piece.text, starts[above + 1], starts[below] + 1)
+        if weight(piece.text) and found in numbers and found + len(piece.text) in numbers:
+            pairs.update(enumerate(range(numbers[found], numbers[found + len(piece.text)]), at))
+    return pairs
 
 
 def equal_lines(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]]:
@@ -4516,29 +4522,35 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
 
 def trace_moved_lines(pieces: list[Piece], step: Step) -> None:
     """Lines that turn up at another place in the file, as after an import sorter or a restore, keep their writer."""
-    absent = [p for p in pieces if not (p.here or p.head or p.past) and p.born.actor != step.actor and weight(p.text)]
-    absent = [piece for piece in absent if piece.was or not (piece.died or step.deliberate)]
-    new = {piece for piece in pieces if piece.here and piece.born.tick == step.tick} if absent else set()
-    if not new:
-        return
-    pieces[:] = [part for p in pieces for part in (map(p.with_text, lines_of(p.text)) if p in new else [p])]
-    free: dict[bytes, list[int]] = {}
-    for number, piece in enumerate(pieces):
-        if piece.here and piece.born.tick == step.tick:
-            free.setdefault(essence(piece.text), []).append(number)
-    moved = set()
-    for piece in absent:
-        lines = [essence(line) for line in lines_of(piece.text)]
-        if not all(free.get(line) for line in lines if weight(line)):
-            continue
-        at = min(free[line][0] - number for number, line in enumerate(lines) if weight(line))
-        for number, line in enumerate(lines):  # the same place in the block if it is whole, or else any
-            places = free.get(line, [])
-            for place in [at + number] if at + number in places[:MAX_SEARCH] else places[: bool(weight(line))]:
-                pieces[place].born = piece.born
-                places.remove(place)
-        moved.add(piece)
-    pieces[:] = [piece for piece in pieces if piece not in moved]
+
+    def is_new(piece: Piece) -> bool:
+        return piece.here and piece.born.tick == step.tick
+
+    def may_have_moved(piece: Piece) -> bool:
+        is_anothers = not (piece.here or piece.head or piece.past) and piece.born.actor != step.actor
+        return is_anothers and (piece.was or not (piece.died or step.deliberate)) and weight(piece.text) > 0
+
+    absent = list(filter(may_have_moved, pieces))
+    if absent and any(map(is_new, pieces)):
+        pieces[:] = [part for p in pieces for part in (map(p.with_text, lines_of(p.text)) if is_new(p) else [p])]
+        free = grouped((n for n, piece in enumerate(pieces) if is_new(piece)), lambda n: essence(pieces[n].text))
+        moved = {piece for piece in absent if claim_lines(pieces, piece, free)}
+        pieces[:] = [piece for piece in pieces if piece not in moved]
+
+
+def claim_lines(pieces: list[Piece], absent: Piece, free: dict[bytes, list[int]]) -> bool:
+    """If the new lines in `free` have all that the absent piece says, those become its writer's."""
+    lines = [essence(line) for line in lines_of(absent.text)]
+    if not all(free.get(line) for line in lines if weight(line)):
+        return False
+    start = min(free[line][0] - number for number, line in enumerate(lines) if weight(line))
+    for place, line in enumerate(lines, start):
+        places = free.get(line, [])
+        # Its place in the block, if that is whole. Otherwise any, unless it is a blank line or a lone bracket.
+        for number in [place] if place in places[:MAX_SEARCH] else places[: bool(weight(line))]:
+            pieces[number].born = absent.born
+            places.remove(number)
+    return True
 
 
 def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
@@ -6555,25 +6567,18 @@ def record_read(ctx: Context, actor: int, path: str, tick: int, digest: str, gli
 
 
 def show(ctx: Context, paths: dict[str, str], lines: range | None = None) -> None:
-    """The caller has been shown these files, or these lines of them."""
+    """The caller has been shown these files, or these lines of them. It has seen a file up to the first step that
+    changed something elsewhere."""
     observe(ctx, paths)
     for file in ctx.ledger.files(paths).values():
         view = ctx.ledger.one(View, key=file.key, actor=ctx.me.id) or View()
         weave = load_weave(ctx, file) if lines and file.tick > view.seen else None
         steps = weave.steps_within(lines, view.seen, ctx.me.id) if weave and lines else {}
-        skipped = [
-            tick for tick, is_within in steps.items() if not is_within and str(tick) not in view.glimpsed.split()
-        ]
-        glimpsed = " ".join(str(tick) for tick in steps if skipped and tick not in skipped)
+        glimpsed = {tick for tick, is_within in steps.items() if is_within or str(tick) in view.glimpsed.split()}
+        skipped = steps.keys() - glimpsed
+        seen, digest = (min(skipped) - 1, "") if skipped else (file.tick, file.digest)
         with ctx.ledger:
-            record_read(
-                ctx,
-                ctx.me.id,
-                file.path,
-                min(skipped, default=file.tick + 1) - 1,
-                file.digest * (not skipped),
-                glimpsed,
-            )
+            record_read(ctx, ctx.me.id, file.path, seen, digest, " ".join(map(str, glimpsed)))
 
 
 def record_service(ctx: Context, call: OpenCall, intent: Intent) -> None:
@@ -6749,14 +6754,11 @@ def tend_calls(ctx: Context) -> None:
         if call.ended or ctx.now > call.at + (ctx.settings.ttl if call.unreported else DAY):
             finish_call(ctx, call)
     intents = ctx.ledger.find(Intent, later=Between(NEVER), reads=0)
-    files = ctx.ledger.files(intent.key for intent in intents)
     # A file that keeps changing, such as a server's log, is looked at once a minute.
-    due = (
-        i
-        for i in intents
-        if i.key in files and not (i.later == OFTEN and files[i.key].dirty and files[i.key].at > ctx.now - MINUTE)
-    )
-    observe(ctx, {intent.key: intent.path for intent in due})
+    logs = (intent.key for intent in intents if intent.later == OFTEN)
+    resting = ctx.ledger.by_key(File, logs, dirty=1, at=Between(ctx.now - MINUTE))
+    files = ctx.ledger.files(intent.key for intent in intents if intent.key not in resting)
+    observe(ctx, {key: file.path for key, file in files.items()})
 
 
 def tend_stashes(ctx: Context) -> None:
@@ -6796,6 +6798,7 @@ def tell_of_stash(ctx: Context, row: Stashed, is_lost: bool) -> None:
 # Checking: from a plan to a verdict, with the reservation in the same transaction
 # ======================================================================================================================
 
+NEED_A_CHECKOUT = ("stash", "switch", "pull", "merge", "rebase", "pr-checkout")  # no other way on fits these
 GIT_PASS = 10 * MINUTE  # how long a git denial lets the same subcommand through
 MAX_DENIALS = 2  # of one call for the same things. A third goes through, whatever the guard believes about the caller.
 
@@ -7111,24 +7114,21 @@ def effects_of(ctx: Context, plan: Plan) -> list[Effect]:
 
 
 def worth_following(ctx: Context, effects: Sequence[Effect]) -> dict[str, str]:
-    """Of files that nobody has read or written, those that the call writes, and some that it would discard or commit.
-    What is only removed is copied only if git would want it: a key or build output is nobody's work."""
-    written = {
-        e.key: e.path for e in effects if e.how in (EDIT, REPLACE, UNDO, RESTORE) and (e.claims or e.rule == UNJUDGED)
-    }
-    others = [
-        e
-        for e in effects
-        if e.key not in written and (e.rule in (DISCARD, TAKE) or e.how in (MOVE, REMOVE) or e.claims)
-    ]
-    others.sort(key=lambda effect: not effect.claims)
-    named = sum(effect.claims for effect in others)
-    for checkout, group in grouped(
-        others[: named + SMALL_FOLDER], lambda e: ctx.checkout(os.path.dirname(e.path))
-    ).items():
-        ignored = ctx.git(checkout).ignored([checkout.name_of(effect.path) for effect in group]) if checkout else set()
-        written.update({e.key: e.path for e in group if checkout and checkout.name_of(e.path) not in ignored})
-    return written
+    """Of files that nobody has read or written: those that the call writes, and some that it would remove, discard or
+    commit. The latter are copied only if git would want them, since a key or build output is nobody's work."""
+    paths, named, swept = {}, [], []
+    for effect in effects:
+        if effect.rule == UNJUDGED or (effect.claims and effect.how in (EDIT, REPLACE)):
+            paths[effect.key] = effect.path
+        elif effect.claims:
+            named.append(effect)
+        elif effect.rule in (DISCARD, TAKE) or effect.how in (MOVE, REMOVE):
+            swept.append(effect)
+    by_checkout = grouped(named + swept[:SMALL_FOLDER], lambda effect: ctx.checkout(os.path.dirname(effect.path)))
+    for checkout in filter(None, by_checkout):
+        names = {checkout.name_of(effect.path): effect for effect in by_checkout[checkout]}
+        paths.update((names[name].key, names[name].path) for name in names.keys() - ctx.git(checkout).ignored([*names]))
+    return paths
 
 
 def look_first(ctx: Context, plan: Plan, effects: Sequence[Effect], script_checkout: str | None) -> None:
@@ -7178,29 +7178,27 @@ def is_blind(call: Call, me: Actor) -> bool:
 
 
 def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> list[Intent]:
+    """One for each resource that the call claims or followed file that it may change, and one for each that it reads."""
     intents: dict[str, Intent] = {}
+    kind, me = TOOLS.get(call.tool), ctx.me.id
+    changes = (effect for effect in effects if effect.how != TOUCH and (effect.claims or effect.key in facts.files))
     for effect in sorted(
-        (e for e in effects if e.how != TOUCH), key=lambda e: (e.rule in GIT_RULES, e.how in DESTROYS)
-    ):
-        if not (effect.claims or effect.key in facts.files):
-            continue
-        intent = intents.setdefault(effect.key, Intent(key=effect.key, actor=ctx.me.id, path=effect.path))
+        changes, key=lambda effect: (effect.rule in GIT_RULES, effect.how in DESTROYS)
+    ):  # the last wins
+        intent = intents.setdefault(effect.key, Intent(key=effect.key, actor=me, path=effect.path))
         # Git replaces a file from a copy of its own, whatever the caller has read.
         intent.how = REVERT if effect.rule in GIT_RULES and effect.verb not in ("apply", "am", "rm") else effect.how
         intent.claims, intent.later = intent.claims or effect.claims, max(intent.later, effect.later)
         intent.source, intent.manager, intent.last = effect.source, effect.manager, effect.position == plan.programs
         intent.stamp, intent.shreds = stamp_of(status_of(effect.path)), effect.path in plan.shreds
-        intent.quotes = effect.how == EDIT and TOOLS.get(call.tool) in (EDIT, PATCH)
-        if (
-            TOOLS.get(call.tool) in (EDIT, REPLACE)
-            and (text := predicted(call, read_bytes(effect.path) or b"")) is not None
-        ):
-            intent.digest = checksum(text)
-    files = ctx.ledger.files(plan.reads).values()
-    return [
-        *intents.values(),
-        *(Intent(key=f.key, reads=f.tick, actor=ctx.me.id, path=f.path, digest=f.digest) for f in files),
+        intent.quotes = effect.how == EDIT and kind in (EDIT, PATCH)
+        result = predicted(call, read_bytes(effect.path) or b"") if kind in (EDIT, REPLACE) else None
+        intent.digest = "" if result is None else checksum(result)
+    shown_files = ctx.ledger.files(plan.reads).values()
+    reads = [
+        Intent(key=file.key, reads=file.tick, actor=me, path=file.path, digest=file.digest) for file in shown_files
     ]
+    return [*intents.values(), *reads]
 
 
 def unheard(ctx: Context, call: Call, conflicts: Sequence[Conflict]) -> list[Conflict]:
@@ -7232,24 +7230,21 @@ def remember(ctx: Context, conflicts: Iterable[Conflict], unread: str) -> None:
 
 
 def touched_lines(ctx: Context, call: Call, conflicts: Sequence[Conflict], facts: Facts) -> list[range] | None:
-    """The holders' lines that an Edit or a Write would change, or None if that cannot be told."""
-    file = facts.files.get(conflicts[0].key)
-    is_ahead = any(
-        claim.manual or not claim.confirmed
-        for claim in facts.claims.get(conflicts[0].key, ())
-        if claim.actor != ctx.me.id
+    """The holders' lines that an Edit or a Write would change, found by trying it on the weave. None if that cannot be
+    told, as when a holder has claimed the file ahead and its lines are yet to come."""
+    key, holders = conflicts[0].key, {conflict.other.id for conflict in conflicts}
+    weave = (
+        load_weave(ctx, facts.files[key]) if key in facts.files and TOOLS.get(call.tool) in (EDIT, REPLACE) else None
     )
-    weave = load_weave(ctx, file) if file and TOOLS.get(call.tool) in (EDIT, REPLACE) else None
     text = predicted(call, weave.content()[1]) if weave else None
     if not weave or text is None:
         return None
     step = Step(ctx.me.id, ctx.ledger.state().tick + 1, TOOLS[call.tool])
     step.quotes = step.deliberate = step.how == EDIT
     weave.take_step((weave.content()[0] or PLAIN_FILE, text), step)
-    harmed = weave.harmed(step)
-    return weave.line_numbers(p for conflict in conflicts for p in harmed.get(conflict.other.id, ())) or (
-        None if is_ahead else []
-    )
+    lines = weave.line_numbers(p for actor, pieces in weave.harmed(step).items() if actor in holders for p in pieces)
+    is_ahead = any(c.manual or not c.confirmed for c in facts.claims.get(key, ()) if c.actor in holders)
+    return None if is_ahead and not lines else lines
 
 
 def shortened(ctx: Context, paths: list[str]) -> list[str]:
@@ -7259,37 +7254,44 @@ def shortened(ctx: Context, paths: list[str]) -> list[str]:
     return [folder] if is_all else paths[:SMALL_FOLDER]
 
 
+def case_of(conflict: Conflict, has_own: bool) -> str:
+    """Which of the ways on fits."""
+    verb = conflict.effect.verb
+    if conflict.rule == HEAD or (conflict.rule in (DISCARD, REWRITE) and verb in NEED_A_CHECKOUT):
+        return "own checkout"
+    if conflict.rule == DISCARD:
+        return "hook" if verb in ("commit", "pre-commit", "lint-staged") else DISCARD if has_own else "not yours"
+    return "person" if (conflict.rule, conflict.other.host) == (HELD, PERSON) else conflict.rule
+
+
+def how_to_ask(conflict: Conflict, me: Actor) -> str:
+    """Claude Code's own tool wakes an idle session. A message to a session's name would go to the parent, though,
+    which may be waiting for the subagent that holds the file."""
+    holder = conflict.other
+    if holder.name and not holder.agent and me.host == holder.host == "claude":
+        return f"or ask {quoted(holder.name, 60)} with SendMessage."
+    address = operands([conflict.path], me.cwd) if holder.agent else shell_word(escaped(name_of(holder)))
+    return f"or ask: {guard_command()} message {address} 'TEXT'"
+
+
 def way_on(ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Sequence[Effect], facts: Facts) -> str:
     """For the conflicts of one rule."""
     me, lead = ctx.me, conflicts[0]
-    case, verb = lead.rule, lead.effect.verb
     own = [e.path for e in effects if e.rule == DISCARD and any(w.actor == me.id for w in facts.work.get(e.key, ()))]
-    checkout = ctx.checkout(lead.path) if is_file_key(lead.path) else None
-    root = checkout.root if checkout else me.cwd
-    lines = touched_lines(ctx, call, conflicts, facts) if case == HELD else None
-    if case == HEAD or (
-        case in (DISCARD, REWRITE) and verb in ("stash", "switch", "pull", "merge", "rebase", "pr-checkout")
-    ):
-        case = "own checkout"
-    elif case == DISCARD:
-        case = "hook" if verb in ("commit", "pre-commit", "lint-staged") else DISCARD if own else "not yours"
-    elif case == HELD:
-        case = "person" if lead.other.host == PERSON else "apart" if lines == [] else HELD
-    numbers = ", ".join(f"{span[0]}" + f"-{span[-1]}" * (len(span) > 1) for span in (lines or [])[:5])
-    can_send = lead.other.name and not lead.other.agent and me.host == lead.other.host == "claude"
-    # A message to a session's name would go to the parent, which may be waiting for the subagent that holds it.
-    address = operands([lead.path], me.cwd) if lead.other.agent else shell_word(escaped(name_of(lead.other)))
-    spare = f"{root}-{ctx.seed[:4]}"
+    case, checkout = case_of(lead, bool(own)), ctx.checkout(lead.path) if is_file_key(lead.path) else None
+    root, lines = (
+        checkout.root if checkout else me.cwd,
+        touched_lines(ctx, call, conflicts, facts) if case == HELD else None,
+    )
+    numbers = ", ".join(str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in (lines or [])[:5])
     return sentence(
-        WAYS_ON[case],
-        touches=f"Your change would touch the holder's lines ({numbers}). " * bool(lines),
-        ask=f"or ask {quoted(lead.other.name, 60)} with SendMessage."
-        if can_send
-        else f"or ask: {guard_command()} message {address} 'TEXT'",
+        WAYS_ON["apart" if lines == [] else case],
+        touches=f"Your change would touch the holder's lines ({numbers}). " if lines else "",
+        ask=how_to_ask(lead, me),
         keys=operands(first(dict.fromkeys(conflict.path for conflict in conflicts), MAX_NAMED), me.cwd),
         own=operands(shortened(ctx, own), me.cwd),
-        cd=f"cd {operands([root], me.cwd)} && " * (root != me.checkout),
-        spare=operands([spare], me.cwd),
+        cd="" if root == me.checkout else f"cd {operands([root], me.cwd)} && ",
+        spare=operands([f"{root}-{ctx.seed[:4]}"], me.cwd),
         yours=f"Yours: {lead.why}." if lead.why else "You have none.",
     )
 
@@ -7327,17 +7329,8 @@ def reserve(ctx: Context, opened: OpenCall, intents: Sequence[Intent], effects: 
         intent.call, intent.mark = opened.number, own.mark if own else opened.number
         take_over(ctx, claims)
         if intent.claims and not own:
-            ledger.put(
-                Claim(
-                    key=intent.key,
-                    actor=me.id,
-                    path=intent.path,
-                    mark=intent.mark,
-                    since=ctx.now,
-                    at=ctx.now,
-                    until=until,
-                )
-            )
+            times = {"since": ctx.now, "at": ctx.now, "until": until}
+            ledger.put(Claim(key=intent.key, actor=me.id, path=intent.path, mark=intent.mark, **times))
     ledger.put(opened, *intents)
     for effect in effects:
         if effect.rule == STASH:
@@ -7645,9 +7638,8 @@ def upkeep(ctx: Context) -> None:
     ledger, now, state = ctx.ledger, ctx.now, ctx.ledger.state()
     if -MINUTE < now - state.swept < HOUR and state.grown < SWEEP_AFTER:
         return
-    last = min(
-        state.swept, now
-    )  # ages are counted from the sweep before, so that one jump of the clock expires nothing
+    # Ages are counted from the sweep before, so that one jump of the clock expires nothing.
+    last = min(state.swept, now)
     old = Between(high=last - KEEP)
     with ledger:
         if ledger.state().swept != state.swept:
