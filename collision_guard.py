@@ -4180,10 +4180,11 @@ MAX_HISTORY_SIZE = MB  # of those pieces; ones that are still someone's to commi
 class Change:
     """Some lines that one step put in the place of others."""
 
-    __slots__ = ("actor", "kind", "tick")
+    __slots__ = ("actor", "kind", "tick", "undone")
 
-    def __init__(self, actor: int, tick: int, kind: str = "") -> None:
+    def __init__(self, actor: int, tick: int, kind: str = "", undone: int = 0) -> None:
         self.actor, self.tick, self.kind = actor, tick, kind
+        self.undone = undone  # the tick of the last step that undid it
 
 
 STRAY = Change(NOBODY, FOUND)  # stands for a difference from HEAD that no change accounts for
@@ -4222,6 +4223,10 @@ class Piece:
         died = None if self.here or self.past else self.died
         is_own = died and died.actor == self.born.actor and not self.head and self.born.kind != MOVED
         return None if is_own else died
+
+    def undone_change(self) -> Change | None:
+        """The change that would flip it if that were made again."""
+        return self.died if self.here else None if self.died else self.born
 
     def flip(self, harms: bool = True) -> None:
         if harms and self.here == self.was and not self.undid:
@@ -4474,6 +4479,18 @@ def undo_reorderings(pieces: list[Piece], new: bytes, step: Step) -> None:
                 undo_changes(pieces, is_chosen)
 
 
+def redo_exactly(pieces: list[Piece], new: bytes) -> None:
+    """If `new` is the file with all that one step undid, as after `git stash pop`, no diff needs to guess at that."""
+    growth = len(new) - len(text_of(pieces))
+    for tick, undone in grouped(pieces, lambda piece: getattr(piece.undone_change(), "undone", 0)).items():
+        if tick and growth == sum(-len(piece.text) if piece.here else len(piece.text) for piece in undone):
+            flipped = set(undone)
+            if new == b"".join(piece.text for piece in pieces if piece.here != (piece in flipped)):
+                for piece in undone:
+                    piece.flip(harms=False)
+                return
+
+
 def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
     def is_likely(piece: Piece) -> bool:
         own = piece.born.actor == step.actor and not piece.head
@@ -4561,6 +4578,8 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
         undo_changes(pieces, is_undoable(pieces, step.actor))
     elif step.how == MOVE or new == text_of(pieces, "head"):
         undo_changes(pieces, lambda change: True)
+    elif not step.deliberate:
+        redo_exactly(pieces, new)
     may_be_stale = step.how in (REPLACE, REVERT, SCRIPT) and not step.removes
     if may_be_stale:
         undo_reorderings(pieces, new, step)
@@ -4683,7 +4702,7 @@ class Weave:
     def loaded(cls, data: bytes, heir_of: Callable[[int], int]) -> Weave:
         at = data.index(b"\n") + 1
         listed_changes, *strands = json.loads(data[:at])
-        changes = [Change(heir_of(actor), tick, kind) for actor, tick, kind in listed_changes]
+        changes = [Change(heir_of(actor), *rest) for actor, *rest in listed_changes]
         weave = cls((b"", b""), changes[0])
         for pieces, rows in zip(weave.strands, strands):
             for size, born, died, here, head, past in rows:
@@ -4706,7 +4725,7 @@ class Weave:
         rows = [
             [(len(p.text), number(p.born), number(p.died), +p.here, +p.head, +p.past) for p in s] for s in self.strands
         ]
-        header = json.dumps([[(c.actor, c.tick, c.kind) for c in numbers], *rows], separators=(",", ":"))
+        header = json.dumps([[(c.actor, c.tick, c.kind, c.undone) for c in numbers], *rows], separators=(",", ":"))
         return b"".join([header.encode(), b"\n", *(piece.text for piece in self.pieces())])
 
     def pieces(self) -> list[Piece]:
@@ -4781,8 +4800,11 @@ class Weave:
                 piece.past = False
 
     def renew(self, step: Step) -> None:
-        """A change that has come back is new to whoever read the file while it was away."""
+        """Dates the changes that the step undid, and those that it brought back: one of those is new to whoever read
+        the file while it was away."""
         for piece in (piece for piece in self.pieces() if piece.here != piece.was):
+            if undone := piece.undone_change():
+                undone.undone = step.tick
             change = piece.born if piece.here else piece.died
             if change and change.tick != FOUND and (step.how == RESTORE or piece.here != piece.head):
                 change.tick = step.tick
@@ -6005,8 +6027,8 @@ def load_weave(ctx: Context, file: File) -> Weave | None:
 
 
 def copies_of(ctx: Context, file: File) -> list[str]:
-    names = [copy[3] for copy in json.loads(file.weave)] if file.weave.startswith("[") else [file.weave]
-    return [f"{ctx.home}/versions/{name}" for name in names if name]
+    """Its weave, or the versions that format 1 kept of it."""
+    return [f"{ctx.home}/versions/{name}" for name in file.weave.split('"') if name.isalnum()]
 
 
 def weave_of_format_1(ctx: Context, copies: list[list[Any]], owner: Callable[[int], int]) -> Weave:
@@ -7178,7 +7200,7 @@ def is_blind(call: Call, me: Actor) -> bool:
 
 
 def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> list[Intent]:
-    """One for each resource that the call claims or followed file that it may change, and one for each that it reads."""
+    """One for each resource that the call claims, each followed file that it may change, and each that it reads."""
     intents: dict[str, Intent] = {}
     kind, me = TOOLS.get(call.tool), ctx.me.id
     changes = (effect for effect in effects if effect.how != TOUCH and (effect.claims or effect.key in facts.files))
@@ -8303,11 +8325,8 @@ class Request:
         self.asks = ""  # the checksum of a command line, or the call id of a tool
         self.pid = 0  # of the host, when its server is asked
         self.call: OpenCall | None = None  # the tool call that it runs in
-        self.needs_session = given.get("run") in (
-            "diff",
-            "commit",
-            "undo",
-        )  # it is about a session's lines, so the session must have been there
+        # These are about a session's lines, so the session must have been there.
+        self.needs_session = given.get("run") in ("diff", "commit", "undo")
         self.colour = False
 
     def text(self, name: str) -> str:
