@@ -382,6 +382,33 @@ def test_a_stash_and_a_pop_change_no_owner_where_a_removed_and_a_new_block_end_a
     assert (owned(a), owned(b)) == before
 
 
+def test_a_stash_and_a_pop_change_no_owner_where_lines_were_built_on(w):
+    committed(w, PAY, "def old():\n    return\n}\n" + LINES)
+    a, b = w.sessions(2)
+    a.swap(PAY, "def old():\n    return\n}\n", "total = 1\n")
+    b.swap(PAY, "total = 1\n", "total = 2\n")
+    a.swap(PAY, "line 00\n", "def new():\n    return\n}\nline 00\n")
+    before = owned(a), owned(b)
+    w.sh("git stash")
+    news(a)
+    w.sh("git stash pop")
+    assert (owned(a), owned(b)) == before
+
+
+def test_to_stash_and_pop_a_stale_copy_makes_none_of_it_yours(w):
+    old, new, between = "def old():\n    return\n}\n", "def new():\n    return\n}\n", "one\ntwo\n"
+    committed(w, PAY, between + old + LINES)
+    a, b = w.sessions(2)
+    b.read(PAY)
+    a.swap(PAY, between + old, new + between)
+    a.bash("git commit -qam mine")
+    b.insist(b.write(PAY, between + old + LINES.replace("line 30", "second")))
+    stasher = w.session()
+    run(stasher, "git stash")
+    run(stasher, "git stash pop")
+    assert (owned(stasher), owned(b)) == ([], THEIRS)
+
+
 def test_stashed_work_comes_back_to_its_writer_over_a_new_commit(w, pair):
     a, b = pair
     run(b, "git stash")
@@ -734,7 +761,8 @@ def test_a_restore_that_is_cut_short_says_what_it_did_and_can_be_undone_or_finis
     )
     done = with_setup(w, failing, a, "restore", loss)
     assert done.returncode and CART in done.stdout and PAY in done.stderr and "Traceback" not in done.stderr
-    assert w.sh("git status --porcelain").stdout == f" M {CART}\n"
+    restored = [name for name in (CART, PAY, TAX) if "precious" in w.text(name)]
+    assert restored == [name for name in (CART, TAX) if name in done.stdout]
     ran(a.guard("restore", restore_id(done.stdout)))
     assert w.sh("git status --porcelain").stdout == ""
     ran(a.guard("restore", loss))
