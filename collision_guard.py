@@ -81,7 +81,7 @@ MAX_NESTING = 40
 MAX_STEPS = 2_000_000  # of reading one call: tokens, folder entries, text made by expansion
 MAX_FILES = 5000  # that one call names
 MAX_COPY = 10 * MB
-SMALL_FOLDER = 200  # files; in a larger folder, or a larger git command, only this many unknown ones are followed
+SMALL_FOLDER = 200  # files: few enough to name one by one
 KEEP = 7 * DAY  # how long lost work, and what the ledger knows of a stopped session, is kept
 KEEP_WORK = 4 * KEEP  # and uncommitted work that nobody touches
 
@@ -675,7 +675,11 @@ def output_of(command: Sequence[str], environment: dict[str, str], seconds: floa
 # Repositories: where a checkout is, whether its HEAD has moved, and asking git the rest
 # ======================================================================================================================
 
-MAX_VISITED = 6  # of the commits that HEAD passed through unobserved, this many are searched for uncommitted lines
+MAX_VISITED = 12  # of the commits that HEAD passed through unobserved, this many are searched for uncommitted lines
+UNDER_WAY = {
+    "MERGE_HEAD": "merge", "rebase-merge": "rebase", "rebase-apply": "rebase", "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+}  # fmt: skip
 
 
 class Checkout:
@@ -697,6 +701,10 @@ class Checkout:
         head = read_text(self.git_dir + "/HEAD").strip()
         name = head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else head[:7]
         return "" if name == ".invalid" else name  # a repository in the reftable format keeps it elsewhere
+
+    def under_way(self) -> str:
+        """The git command that has stopped halfway here, as at a conflict."""
+        return next((verb for name, verb in UNDER_WAY.items() if os.path.exists(f"{self.git_dir}/{name}")), "")
 
     def position(self) -> str:
         """Changes whenever HEAD moves, even if it comes back. It starts with the length of HEAD's log."""
@@ -3730,6 +3738,8 @@ def play_git(plan: Plan, open_repo: Callable[[str], Repo | None]) -> None:
         if repo:
             command.cwd, repo.command = real_path(command.cwd), command
             play_command(repo, command.words[0], command.words[1:])
+        elif not command.cwd and command.words[0] in ("reset", "checkout", "restore", "clean", "stash"):
+            plan.problems.append(f"the folder in which git {command.words[0]} runs is not known")
         waiting += reversed(plan.git[count:])
         del plan.git[count:]
 
@@ -3941,7 +3951,7 @@ def add_remote(plan: Plan, server: str, given: dict[str, Any]) -> None:
 
 MAX_TEXT_FILE = 2 * MB  # a larger file, like one that is not text, counts as one line
 MAX_SEARCH = 40  # lines that are searched for a reformatted twin, or for a better place for a repeated line
-NEARBY = 10  # lines
+NEARBY = 600  # bytes, or some ten lines
 CHANGED, REFORMATTED, ADJUSTED = "changed", "reformatted", "adjusted"
 ONE_QUOTE = bytes.maketrans(b"'", b'"')
 
@@ -4122,14 +4132,16 @@ def joined_lines(parts: Iterable[bytes]) -> bytes:
     return b"".join([*(part if part.endswith((b"\n", b"\r")) else part + end for part in most), last])
 
 
-def is_there(base: bytes, splice: Splice, later: Sequence[Splice]) -> bool:
-    """Whether the later changes have put the splice's lines in already, at its place or within a few lines of it."""
-
-    def count(text: bytes) -> int:
-        return (b"\n" + text).count(b"\n" + splice.text)
-
-    near = [s for s in later if base.count(b"\n", min(s.end, splice.end), max(s.start, splice.start)) <= NEARBY]
-    return bool(near and weight(splice.text)) and count(spliced(base, near)) > count(base)
+def is_made(base: bytes, splice: Splice, near: Sequence[Splice]) -> bool:
+    """Whether the changes near a splice have already put its lines in, or taken out the lines that it removes."""
+    low = base.rfind(b"\n", 0, max(0, min(other.start for other in (splice, *near)) - NEARBY)) + 1
+    before = base[low : max(other.end for other in (splice, *near)) + NEARBY]
+    after = spliced(before, [Splice(other.start - low, other.end - low, other.text) for other in near])
+    lines = b"\n" + (splice.text or base[splice.start : splice.end])
+    gain = (b"\n" + after).count(lines) - (b"\n" + before).count(lines)
+    if splice.text:
+        return gain > 0 and weight(lines) > 0
+    return gain < 0 and not any(other.text for other in near if splice.start < other.end and other.start < splice.end)
 
 
 def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
@@ -4139,24 +4151,27 @@ def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
         return wanted if present == base else present
     if not (base and all(map(is_text, (base, wanted, present)))):
         return None
+    import bisect
+
     later = [part for splice in differences(base, present) for part in classified(base, splice)]
-    chosen = []
+    starts, ends = [other.start for other in later], [other.end for other in later]
+    chosen: list[Splice] = []
+    dropped: set[Splice] = set()
     for splice in differences(base, wanted):
-        old = base[splice.start : splice.end]
-        rivals = [other for other in later if splice.start < other.end != other.start < splice.end]
-        if (rivals or not old) and is_there(base, splice, later):
+        near = later[bisect.bisect_left(ends, splice.start - NEARBY) : bisect.bisect(starts, splice.end + NEARBY)]
+        rivals = [other for other in near if splice.start < other.end != other.start < splice.end]
+        if (rivals or splice.start == splice.end) and is_made(base, splice, near):
             continue
         if any(other.kind == CHANGED for other in rivals):
-            if splice.text or any(other.text for other in rivals) or present.count(old) >= base.count(old):
-                return None
-            continue  # it is gone already
+            return None
         # Mere formatting gives way, and so does a part of these very lines that has been typed in again.
+        within = (other for other in near if splice.start <= other.start == other.end <= splice.end)
         lines = set(lines_of(splice.text))
-        within = (other for other in later if splice.start <= other.start == other.end <= splice.end)
-        rivals += [other for other in within if weight(other.text) and lines.issuperset(lines_of(other.text))]
-        later = [other for other in later if other not in rivals]
+        dropped.update(
+            rivals, (other for other in within if weight(other.text) and lines.issuperset(lines_of(other.text)))
+        )
         chosen.append(splice)
-    return spliced(base, chosen + later)
+    return spliced(base, chosen + [other for other in later if other not in dropped])
 
 
 # ======================================================================================================================
@@ -4228,6 +4243,10 @@ class Piece:
         """The change that would flip it if that were made again."""
         return self.died if self.here else None if self.died else self.born
 
+    def is_only_back(self) -> bool:
+        """It is here since a change was undone, and nobody loses it if that change is made again."""
+        return self.died is not None and (self.head or self.died.actor == self.born.actor)
+
     def flip(self, harms: bool = True) -> None:
         if harms and self.here == self.was and not self.undid:
             self.undid = self.born if self.here else self.died
@@ -4243,9 +4262,17 @@ class Step:
         self.seen = 0  # the tick of the version that it last read
         self.began = 0  # and that of its session's start
         self.is_unattended = False  # it ran in the background, so the change may as well be the person's
+        self.foretold: range | None = None  # the bytes that an Edit was to replace, if more than that has changed
         self.removes = False  # it leaves no file
         self.quotes = False  # it is an edit that quotes the lines that it changes
         self.deliberate = False  # it knew the whole of what it changed, so it brings nobody's lines back by chance
+
+    def has_foretold(self, splice: Splice) -> bool:
+        """What changed elsewhere in the file may be a hook's doing, or the person's while the Edit awaited approval."""
+        slack = len(splice.text) + splice.end - splice.start  # by which a diff may have slid it
+        return self.foretold is None or (
+            splice.start - slack <= self.foretold.stop and self.foretold.start <= splice.end + slack
+        )
 
     def has_seen(self, change: Change) -> bool:
         return self.how != REVERT and (self.quotes or change.actor == self.actor or change.tick <= self.seen)
@@ -4267,10 +4294,13 @@ class Step:
 
 
 def text_of(pieces: Iterable[Piece], side: str = "here") -> bytes:
-    return b"".join([piece.text for piece in pieces if getattr(piece, side)])
+    return b"".join([piece.text for piece in pieces if (piece.here if side == "here" else piece.head)])
 
 
 def coalesce(pieces: list[Piece]) -> None:
+    """Joins neighbours that have one history."""
+    if all(a.born is not b.born or a.here != b.here for a, b in zip(pieces, pieces[1:])):
+        return
     result: list[Piece] = []
     for _, group in itertools.groupby(pieces, Piece.marks):
         run = list(group)
@@ -4304,7 +4334,7 @@ def placed(pieces: list[Piece], side: str, new: bytes, is_likely: Callable[[Piec
 
     old = text_of(pieces, side)
     splices = differences(old, new)
-    starts = offsets_of(piece.text if getattr(piece, side) else b"" for piece in pieces)
+    starts: list[int] = []
 
     def doubt(splice: Splice) -> tuple[int, int]:
         around = range(
@@ -4325,6 +4355,7 @@ def placed(pieces: list[Piece], side: str, new: bytes, is_likely: Callable[[Piec
         low = splices[number - 1].end if number else 0
         high = splices[number + 1].start if number + 1 < len(splices) else len(old)
         if others := list(shifted(old, splice, low, high)):
+            starts = starts or offsets_of(piece.text if getattr(piece, side) else b"" for piece in pieces)
             splices[number] = min([splice, *others], key=doubt)
     return splices
 
@@ -4415,7 +4446,9 @@ def undo_changes(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -
     """As if those uncommitted changes had never been made."""
     for piece in pieces:
         added, removed = piece.added_by(), piece.removed_by()
-        if added and is_chosen(added):
+        if added and removed and is_chosen(added) and is_chosen(removed):
+            piece.past = True  # until both are made again
+        elif added and is_chosen(added):
             if piece.here:
                 piece.flip()
             piece.died = None
@@ -4486,8 +4519,11 @@ def redo_exactly(pieces: list[Piece], new: bytes) -> None:
         if tick and growth == sum(-len(piece.text) if piece.here else len(piece.text) for piece in undone):
             flipped = set(undone)
             if new == b"".join(piece.text for piece in pieces if piece.here != (piece in flipped)):
+                redone = {piece.undone_change() for piece in undone}
                 for piece in undone:
-                    piece.flip(harms=False)
+                    piece.flip(harms=not piece.is_only_back())
+                for piece in pieces:
+                    piece.past = piece.past and piece.died not in redone
                 return
 
 
@@ -4512,17 +4548,20 @@ def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
 
 
 def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) -> None:
-    change = Change(step.actor, step.tick, SCRIPTED if step.how == SCRIPT or step.is_unattended else "")
+    kind = SCRIPTED if step.how == SCRIPT or step.is_unattended else "" if step.has_foretold(splice) else PROBABLE
+    change = Change(step.actor, step.tick, kind)
     new = Piece(splice.text, change, here=True, head=False)
     new.was = False
     above = [piece for piece in pieces[max(0, where.start - 1) : where.start] if piece.here]
     going, back, made = interleave(pieces, where, "here", new, lambda piece: step.may_bring_back(piece, splice.text))
     spacing = not step.quotes and step.how != REPLACE and not any(p.text.strip() for p in going + made + back)
-    harms = splice.kind == CHANGED and not spacing
+    # An Edit that only indents a committed line may well be a fix, so it is work, and to undo it is a loss.
+    undoes = any(piece.head and piece.died and piece.died.kind != COSMETIC for piece in back)
+    harms = (splice.kind == CHANGED and not spacing) or undoes
     owners = [piece.born for piece in going or above if piece.added_by()]
     if owners and not harms:  # formatting changes no owner
         change = max(owners, key=lambda owner: owner.tick)
-    elif splice.kind == REFORMATTED or spacing:
+    elif (splice.kind == REFORMATTED or spacing) and not (step.quotes and step.has_foretold(splice)):
         change.kind = COSMETIC
     for piece in made:
         piece.born = change
@@ -4530,7 +4569,7 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
         piece.flip(harms and step.how != RESTORE)
     for piece in going:
         # A removal that was undone and is made again, as by `git stash pop`, is its first maker's.
-        redone = piece.died and piece.was and not step.deliberate and (step.how == RESTORE or not made)
+        redone = piece.is_only_back() and piece.was and not step.deliberate and (step.how == RESTORE or not made)
         if harms and piece.born.kind == COSMETIC and not piece.head:
             piece.born.actor = step.actor  # or the line that was reformatted could be committed beside this one
         piece.flip(harms and not redone)
@@ -4544,10 +4583,10 @@ def trace_moved_lines(pieces: list[Piece], step: Step) -> None:
         return piece.here and piece.born.tick == step.tick
 
     def may_have_moved(piece: Piece) -> bool:
-        is_anothers = not (piece.here or piece.head or piece.past) and piece.born.actor != step.actor
+        is_anothers = not piece.past and piece.born.actor != step.actor
         return is_anothers and (piece.was or not (piece.died or step.deliberate)) and weight(piece.text) > 0
 
-    absent = list(filter(may_have_moved, pieces))
+    absent = [piece for piece in pieces if not (piece.here or piece.head) and may_have_moved(piece)]
     if absent and any(map(is_new, pieces)):
         pieces[:] = [part for p in pieces for part in (map(p.with_text, lines_of(p.text)) if is_new(p) else [p])]
         free = grouped((n for n, piece in enumerate(pieces) if is_new(piece)), lambda n: essence(pieces[n].text))
@@ -4578,7 +4617,9 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
         undo_changes(pieces, is_undoable(pieces, step.actor))
     elif step.how == MOVE or new == text_of(pieces, "head"):
         undo_changes(pieces, lambda change: True)
-    elif not step.deliberate:
+        for piece in (piece for piece in pieces if piece.here != piece.head):
+            piece.flip(harms=False)
+    elif not step.quotes:
         redo_exactly(pieces, new)
     may_be_stale = step.how in (REPLACE, REVERT, SCRIPT) and not step.removes
     if may_be_stale:
@@ -4591,9 +4632,10 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
     coalesce(pieces)
     trace_moved_lines(pieces, step)
     # A peer's change of which nothing is left, with nothing new in its place, was undone and not built on.
-    standing = {piece.born if piece.here else piece.died for piece in pieces if not piece.was or piece.here}
-    for piece in () if step.removes else pieces:
-        if piece.undid is piece.born and piece.added_by() and standing.isdisjoint((piece.born, piece.died)):
+    hit = [piece for piece in pieces if piece.undid is piece.born and piece.added_by() and not step.removes]
+    standing = {p.born if p.here else p.died for p in (pieces if hit else ()) if p.here or not p.was}
+    for piece in hit:
+        if standing.isdisjoint((piece.born, piece.died)):
             piece.died = None
 
 
@@ -4621,12 +4663,12 @@ def without_work(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -
     return joined_lines(piece.text for piece in copies if piece.here)
 
 
-def is_undoable(pieces: Sequence[Piece], actor: int) -> Callable[[Change], bool]:
+def is_undoable(pieces: Sequence[Piece], actor: int, probable_too: bool = True) -> Callable[[Change], bool]:
     """The actor's changes, except those that a peer has built on, as any change in a moved file is on the move."""
     changes = uncommitted_in(pieces)
     under = {piece.born for piece in pieces if piece.added_by() and not piece.here}
     under |= {change for change in changes if change.kind == MOVED and any(c.actor != actor for c in changes)}
-    return lambda change: change.actor == actor and change not in under
+    return lambda change: change.actor == actor and change not in under and (probable_too or change.kind != PROBABLE)
 
 
 def exact_commit(pieces: list[Piece], new: bytes) -> list[Piece]:
@@ -4683,9 +4725,10 @@ def prune(pieces: list[Piece], found: Change) -> None:
     for number, piece in enumerate(absent):
         size += len(piece.text)
         has_room = size < MAX_COPY if piece.added_by() else size < MAX_HISTORY_SIZE and number < MAX_HISTORY
-        spare.update([] if piece.was or has_room else [piece])
-    committed = sorted((piece for piece in pieces if piece.here and piece.head), key=lambda piece: -piece.born.tick)
-    for piece in committed[MAX_HISTORY:]:
+        if not (piece.was or has_room):
+            spare.add(piece)
+    committed = [piece for piece in pieces if piece.here and piece.head and piece.born is not found]
+    for piece in sorted(committed, key=lambda piece: -piece.born.tick)[MAX_HISTORY:]:
         piece.born, piece.died = found, None
     pieces[:] = [piece for piece in pieces if piece not in spare]
     coalesce(pieces)
@@ -4715,21 +4758,25 @@ class Weave:
 
     def dumped(self) -> bytes:
         """A line of JSON that lists the changes and the pieces, and then the text of the pieces."""
-        numbers = {self.found: 0}
-
-        def number(change: Change | None) -> int:
-            return numbers.setdefault(change, len(numbers)) if change else -1
-
         for pieces in self.strands:
             prune(pieces, self.found)
+        changes = dict.fromkeys(
+            [self.found, *[p.born for p in self.pieces()], *[p.died or p.born for p in self.pieces()]]
+        )
+        numbers: dict[Change | None, int] = {change: number for number, change in enumerate(changes)}
+        numbers[None] = -1
         rows = [
-            [(len(p.text), number(p.born), number(p.died), +p.here, +p.head, +p.past) for p in s] for s in self.strands
+            [(len(p.text), numbers[p.born], numbers[p.died], +p.here, +p.head, +p.past) for p in s]
+            for s in self.strands
         ]
-        header = json.dumps([[(c.actor, c.tick, c.kind, c.undone) for c in numbers], *rows], separators=(",", ":"))
+        header = json.dumps([[(c.actor, c.tick, c.kind, c.undone) for c in changes], *rows], separators=(",", ":"))
         return b"".join([header.encode(), b"\n", *(piece.text for piece in self.pieces())])
 
     def pieces(self) -> list[Piece]:
         return self.strands[0] + self.strands[1]
+
+    def flipped(self) -> list[Piece]:
+        return [piece for piece in self.pieces() if piece.here != piece.was]
 
     def content(self, side: str = "here") -> Content:
         return text_of(self.strands[0], side), text_of(self.strands[1], side)
@@ -4752,6 +4799,9 @@ class Weave:
         is_removal = text_of(self.strands[0], "head") and not with_work(self.strands[0], chosen)
         return (NO_FILE, b"") if is_removal else self.spelled(lambda pieces: with_work(pieces, chosen))
 
+    def without_work(self, actor: int, probable_too: bool) -> Content:
+        return self.spelled(lambda pieces: without_work(pieces, is_undoable(pieces, actor, probable_too)))
+
     def beneath(self, chosen: set[Change]) -> set[Change]:
         """The other uncommitted changes that these build on: those whose lines they remove, and a move of the file."""
         under = {piece.born for piece in self.pieces() if piece.removed_by() in chosen and not piece.head}
@@ -4770,6 +4820,17 @@ class Weave:
             text = text.replace(b"\n", b"\r\n")
         found = self.found if is_first else None
         return follow_commit(self.strands[0], mode, found) | follow_commit(self.strands[1], text, found)
+
+    def spare_reformatted(self, committed: bytes) -> None:
+        """A change that the step undid is not lost if a commit has gained its lines in another format."""
+        gone = [
+            piece for piece in self.strands[1] if piece.undid is piece.born and not piece.safe and weight(piece.text)
+        ]
+        old, new = (essence(text) if gone else b"" for text in (self.content("head")[1], committed))
+        lacking = {p.born for p in gone if new.count(essence(p.text)) <= old.count(essence(p.text))}
+        spared = {piece.born for piece in gone} - lacking
+        for piece in self.pieces():
+            piece.safe = piece.safe or piece.undid in spared
 
     def move(self, mover: Change) -> None:
         """At a new name nothing is committed. What was is the mover's to commit, and the rest builds on that."""
@@ -4793,8 +4854,8 @@ class Weave:
     def adopt_strays(self, step: Step, harmed: Iterable[Piece]) -> None:
         """To take back a committed change on purpose is new work, and the step's own."""
         spared, change = set(harmed), Change(step.actor, step.tick)
-        for piece in self.pieces():
-            is_stray = piece.was != piece.here != piece.head and not (piece.added_by() or piece.removed_by())
+        for piece in self.flipped():
+            is_stray = piece.here != piece.head and not (piece.added_by() or piece.removed_by())
             if is_stray and piece not in spared:
                 piece.born, piece.died = (change, None) if piece.here else (piece.born, change)
                 piece.past = False
@@ -4802,8 +4863,10 @@ class Weave:
     def renew(self, step: Step) -> None:
         """Dates the changes that the step undid, and those that it brought back: one of those is new to whoever read
         the file while it was away."""
-        for piece in (piece for piece in self.pieces() if piece.here != piece.was):
-            if undone := piece.undone_change():
+        for piece in self.flipped():
+            if step.how == RESTORE and piece.here:
+                piece.died = None  # what destroyed it is no work that could come back
+            elif undone := piece.undone_change():
                 undone.undone = step.tick
             change = piece.born if piece.here else piece.died
             if change and change.tick != FOUND and (step.how == RESTORE or piece.here != piece.head):
@@ -4827,13 +4890,11 @@ class Weave:
         """Of each writer's uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
         counts: dict[int, list[int]] = {}
         for is_line, pieces in enumerate(() if self.is_removed_by_nobody() else self.strands):
-            for piece in pieces:
-                for side, change in enumerate(
-                    () if piece.here and piece.head else (piece.added_by(), piece.removed_by())
-                ):
+            for piece in [piece for piece in pieces if not (piece.here and piece.head)]:
+                for side, change in (0, piece.added_by()), (1, piece.removed_by()):
                     if change and change.actor:
                         count = counts.setdefault(change.actor, [0, 0, 0])
-                        count[side] += is_line * len(lines_of(piece.text))
+                        count[side] += is_line and (piece.text.count(b"\n", 0, -1) + 1 if is_text(piece.text) else 1)
                         count[2] += change.kind != COSMETIC
         return counts
 
@@ -5019,6 +5080,8 @@ class Intent(Row):
     how: str = ""
     stamp: str = ""  # of the file beforehand
     digest: str = ""  # of what it reads or is to leave, if that is known
+    start: int = 0  # the bytes that an Edit is to replace
+    stop: int = 0
     claims: int = 0
     mark: int = 0  # of its claim
     later: int = NEVER
@@ -5503,6 +5566,13 @@ class Loss:
             raise Refusal(f"the copy of {quoted(entry['path'])} is damaged. Nothing was changed.")
         return None if size is None or data is None else (mode.encode(), data)
 
+    def is_back(self) -> bool:
+        """Whether each file is just as it was before, or has no copy any longer."""
+        sizes = ((size_of(entry["path"]), entry["copies"][SAVED][2]) for entry in self.files)
+        return all(now == then for now, then in sizes) and all(
+            content_of(e["path"]) == self.version(e, SAVED) for e in self.files
+        )
+
     def paths(self) -> set[str]:
         return {entry["path"] for entry in self.files}
 
@@ -5629,6 +5699,8 @@ NOTES = {
     "built on": "{other} changed {lines} of yours in {files}, having seen them. They are still yours to commit.",
     "gone": "Your uncommitted work in {files} is gone ({lines}), and no session is known to have done it. "
     "The user may have meant this, so ask before you restore it.",
+    "reverted": "Your last change to {files} is not there: something has saved the file as it was before. "
+    "The user may have meant this.",
     "set aside": "{other} put your uncommitted work in {files} into the stash. It is yours again when it comes back.",
     "destroyed": "You took away the work of {other} in {files} ({lines}).",
     "blamed": "Your command changed {files}, and took away the work of {other} there ({lines}).",
@@ -6011,6 +6083,7 @@ def load_weave(ctx: Context, file: File) -> Weave | None:
     """In a file that git ignores, or outside any checkout, lines are their writer's only while its claim lasts."""
     claims = ctx.ledger.find(Claim, key=file.key, until=Between(ctx.now)) if file.private else []
 
+    @functools.cache
     def owner(actor: int) -> int:
         heir = ctx.owner(actor)
         return heir if not file.private or any(claim.actor == heir for claim in claims) else NOBODY
@@ -6061,7 +6134,9 @@ def first_weave(ctx: Context, look: Look) -> Weave:
     """For a file that was not followed. If a call has named and changed it, there was no time to look first."""
     named = next((intent for intent in look.intents if intent.stamp != stamp_of(look.status)), None)
     if not named:
-        return Weave(look.content, Change(probable_writer(ctx, look.file.path, look.file.checkout), FOUND, PROBABLE))
+        writer = probable_writer(ctx, look.file.path, look.file.checkout)
+        is_conflict = writer and look.checkout and look.checkout.under_way()
+        return Weave(look.content, Change(NOBODY if is_conflict else writer, FOUND, PROBABLE))
     if named.stamp == ABSENT:
         return Weave((NO_FILE, b""), Change(NOBODY, FOUND))
     look.intent = named
@@ -6079,6 +6154,7 @@ def take_step(look: Look, commits: dict[str, Content | None]) -> None:
     if step.tick:
         weave.take_step(look.content, step)
     for commit, content in contents[1:] or contents:  # the first is where HEAD stood at the last look
+        weave.spare_reformatted(content[1])
         look.committed[commit] = weave.take_commit(content)
     look.harmed = weave.harmed(step) if step.tick and not look.moved_away else {}
     if step.actor:
@@ -6164,12 +6240,17 @@ class Survey:
 
     def blame(self, look: Look) -> None:
         actor, file = self.ctx.actor(self.suspect(look)), look.file
+        is_by_git = look.call and COMMIT in look.call.makes and (not look.intent or look.intent.how == REVERT)
+        if is_by_git and not file.dirty and look.checkout and look.checkout.under_way():
+            actor = Actor()  # the markers and the other side's lines in a conflict are nobody's work
         step = look.step = Step(NOBODY if actor.host == PERSON else actor.id, max(self.tick, file.tick) + 1, SCRIPT)
         step.seen = (self.ctx.ledger.one(View, key=file.key, actor=actor.id) or View()).seen
         # Git cannot give a private file back, so all that it held is at stake if it was never read.
         step.began = 0 if file.private and not step.seen else actor.parent or actor.id
         if look.intent and look.call:
             step.is_unattended = bool(look.call.background)
+            if look.intent.stop and look.intent.digest != digest_of(look.content):
+                step.foretold = range(look.intent.start, look.intent.stop)
             step.how, step.quotes = look.intent.how, bool(look.intent.quotes)
             step.deliberate = step.quotes or (step.how == REPLACE and step.seen >= file.tick)
 
@@ -6220,15 +6301,19 @@ class Survey:
 
 
 def find_moves(ctx: Context, due: dict[str, str], files: dict[str, File]) -> dict[str, File]:
-    """For each file that has appeared, the one with uncommitted work that it was before. A call may have said so;
+    """For each file that has appeared, the one that it was before. A call may have said so;
     otherwise it is known by its content. Adds the new files that nobody named to `due`."""
-    gone = {k: f for k, f in files.items() if k in due and f.dirty and f.digest != ABSENT and not status_of(f.path)}
+    gone = {
+        key: file for key, file in files.items() if key in due and file.digest != ABSENT and not status_of(file.path)
+    }
+    named = {key: intents[-1] for key, intents in ctx.ledger.by_key(Intent, due if gone else (), reads=0).items()}
+    gone = {key: file for key, file in gone.items() if file.dirty or named.get(key, Intent()).how == MOVE}
     if not gone:
         return {}
-    named = {key: intents[-1] for key, intents in ctx.ledger.by_key(Intent, due, reads=0).items()}
     by_digest, moves = grouped(gone.values(), lambda file: file.digest), {}
     sizes = {digest.partition("-")[0] for digest in by_digest}
-    unexplained = [file for key, file in gone.items() if named.get(key, Intent(how=MOVE)).how == MOVE]
+    sources = {intent.source for intent in named.values()}
+    unexplained = [f for key, f in gone.items() if key not in sources and named.get(key, Intent(how=MOVE)).how == MOVE]
     for key, path in new_files(ctx, {file.checkout for file in unexplained}).items():
         alike = by_digest.get(digest_of(content_of(path)), []) if f"{size_of(path):x}" in sizes else []
         alike.sort(key=lambda file: os.path.basename(file.path) != os.path.basename(path))
@@ -6252,15 +6337,16 @@ def new_files(ctx: Context, roots: Iterable[str]) -> dict[str, str]:
 # Harm: what a step cost the lines' writers, which copies that calls for, and who is told
 # ======================================================================================================================
 
+MAX_STASHES = 3
 WHOLE_CALL = -1  # in place of a writer: all that an `undo` or a `restore` replaced, whoever wrote it
 IN_SILENCE = ("", "")  # a copy is kept, and neither the writer nor whoever did it gets a note
 
 
 def stash_holding(ctx: Context, looks: Iterable[Look]) -> dict[Look, str]:
-    """Work that the newest stash entry holds is set aside, and not lost."""
+    """Work that one of the newest stash entries holds is set aside, and not lost."""
     found = {}
     for checkout, group in grouped((look for look in looks if look.harmed), lambda look: look.checkout).items():
-        for entry in checkout.stashes()[:1] if checkout else ():
+        for entry in reversed(checkout.stashes()[:MAX_STASHES]) if checkout else ():
             names = {look.name for look in group}
             tracked, untracked = (ctx.git(checkout).contents(commit, names) for commit in (entry, entry + "^3"))
             for look in group:
@@ -6511,7 +6597,8 @@ def record_write(ctx: Context, look: Look) -> None:
     view = ctx.ledger.one(View, key=file.key, actor=step.actor) or View(key=file.key, actor=step.actor, path=file.path)
     view.wrote, view.at = step.tick, ctx.now
     was_current = look.known and view.digest == look.known.digest
-    if step.how in (REPLACE, REMOVE) or (was_current and step.quotes):  # it knows the whole of this version
+    knows_all = step.how in (REPLACE, REMOVE) or (was_current and step.quotes and step.foretold is None)
+    if knows_all and not step.is_unattended:
         view.seen, view.digest = step.tick, file.digest
     ctx.ledger.put(view)
     if look.checkout and look.intent and look.intent.claims:
@@ -6689,6 +6776,7 @@ def finish_call(ctx: Context, call: OpenCall, reported: bool = False, failed: bo
         return
     actor = ctx.owner(call.actor)
     rivals = list(find_rivals(ctx, actor, [key for key, intent in files.items() if intent.claims]))
+    reverted = [file.path for file in ledger.files(files).values() if was_reverted(file, files[file.key])]
     over = [intent for intent in intents if not (stays_open and intent.later and intent.key in files)]
     with ledger:
         unused = ledger.by_key(Claim, (intent.key for intent in over), actor=actor, confirmed=0).values()
@@ -6699,6 +6787,14 @@ def finish_call(ctx: Context, call: OpenCall, reported: bool = False, failed: bo
         if call.switches and reported:
             ledger.put(Authorship(key=f"{HEAD}:{key_of(call.checkout)}", actor=actor, mark=ledger.tick(), at=ctx.now))
         tell_of_rivals(ctx, ctx.actor(actor), rivals)
+        if reverted:
+            ctx.tell(ctx.actor(actor), "reverted", reverted)
+
+
+def was_reverted(file: File, intent: Intent) -> bool:
+    """Whether a file was written and put back before anyone looked, so that no copy has what the call wrote."""
+    is_rewritten = intent.stamp not in (ABSENT, file.stamp.rstrip("?")) and file.tick < intent.call
+    return is_rewritten and intent.digest not in ("", file.digest)
 
 
 def observe_writes(ctx: Context, call: OpenCall, files: dict[str, Intent]) -> bool:
@@ -6781,6 +6877,17 @@ def tend_calls(ctx: Context) -> None:
     resting = ctx.ledger.by_key(File, logs, dirty=1, at=Between(ctx.now - MINUTE))
     files = ctx.ledger.files(intent.key for intent in intents if intent.key not in resting)
     observe(ctx, {key: file.path for key, file in files.items()})
+
+
+def waiting_notes(ctx: Context) -> list[Note]:
+    """The caller's, less those about lost work that has come back since."""
+    notes = ctx.ledger.find(Note, actor=ctx.me.id)
+    losses = {note: Loss(ctx.home, note.loss) for note in notes[:MAX_NAMED] if note.loss}
+    outdated = [note for note, loss in losses.items() if len(loss.files) <= WATCHED and loss.is_back()]
+    if outdated:
+        with ctx.ledger:
+            ctx.ledger.remove(*outdated)
+    return [note for note in notes if note not in outdated]
 
 
 def tend_stashes(ctx: Context) -> None:
@@ -6969,9 +7076,15 @@ RULES: dict[str, Callable[[Effect, Facts], Iterable[Conflict]]] = {
 }  # fmt: skip
 
 
+def changed_beneath(ctx: Context, folder: str) -> list[str]:
+    checkout = ctx.checkout(folder) if os.path.basename(folder) not in CACHES else None
+    names = ctx.git(checkout).status("-uall", "--", *literal([checkout.name_of(folder) or "."])) if checkout else {}
+    return [f"{checkout.root}/{name}" for name in first(names, MAX_FILES) if checkout and not name.endswith("/")]
+
+
 def spread(ctx: Context, sweep: Effect) -> Iterator[Effect]:
-    """The files of a sweep that matter: those that the ledger knows, some of each claimed folder, and all that a
-    small folder loses."""
+    """The files of a sweep that matter: those that the ledger knows, some of each claimed folder, all that a
+    small folder loses, and what is uncommitted in a large one."""
     assert sweep.covers
     known: list[Any] = [row for kind in (File, Claim) for row in ctx.ledger.find(kind, key=beneath(sweep.key))]
     paths = [row.path for row in known]
@@ -6981,7 +7094,9 @@ def spread(ctx: Context, sweep: Effect) -> Iterator[Effect]:
         inside = (f"{folder}/{name}" for name in files_beneath(folder, ctx.budget, ()))
         paths += first((path for path in inside if sweep.covers(path[len(sweep.path) + 1 :])), MAX_NAMED)
     if sweep.how in (MOVE, *DESTROYS):
-        paths += [f"{sweep.path}/{name}" for name in small_folder(sweep.path, ctx.budget)]
+        paths += [f"{sweep.path}/{name}" for name in small_folder(sweep.path, ctx.budget)] or changed_beneath(
+            ctx, sweep.path
+        )
     for path in dict.fromkeys(paths):
         is_reached = path not in folders and sweep.covers(path[len(sweep.path) + 1 :]) and os.path.lexists(path)
         if is_reached and not matches_any(path, ctx.settings.ignore):
@@ -7136,17 +7251,18 @@ def effects_of(ctx: Context, plan: Plan) -> list[Effect]:
 
 
 def worth_following(ctx: Context, effects: Sequence[Effect]) -> dict[str, str]:
-    """Of files that nobody has read or written: those that the call writes, and some that it would remove, discard or
-    commit. The latter are copied only if git would want them, since a key or build output is nobody's work."""
-    paths, named, swept = {}, [], []
+    """Of files that nobody has read or written: those that the call writes, that it would remove or discard, and
+    that it would commit from a peer's script. All but the first are copied only if git would want them, since a key or
+    build output is nobody's work."""
+    paths, named = {}, []
     for effect in effects:
         if effect.rule == UNJUDGED or (effect.claims and effect.how in (EDIT, REPLACE)):
             paths[effect.key] = effect.path
-        elif effect.claims:
+        elif effect.claims or effect.rule == DISCARD or effect.how in (MOVE, REMOVE):
             named.append(effect)
-        elif effect.rule in (DISCARD, TAKE) or effect.how in (MOVE, REMOVE):
-            swept.append(effect)
-    by_checkout = grouped(named + swept[:SMALL_FOLDER], lambda effect: ctx.checkout(os.path.dirname(effect.path)))
+        elif effect.rule == TAKE and (checkout := ctx.checkout(os.path.dirname(effect.path))):
+            named += [effect] * (probable_writer(ctx, effect.path, checkout.root) not in (NOBODY, ctx.me.id))
+    by_checkout = grouped(named[:MAX_FILES], lambda effect: ctx.checkout(os.path.dirname(effect.path)))
     for checkout in filter(None, by_checkout):
         names = {checkout.name_of(effect.path): effect for effect in by_checkout[checkout]}
         paths.update((names[name].key, names[name].path) for name in names.keys() - ctx.git(checkout).ignored([*names]))
@@ -7167,11 +7283,13 @@ def look_first(ctx: Context, plan: Plan, effects: Sequence[Effect], script_check
         for effect in files
         if effect.rule in (DISCARD, TAKE, UNJUDGED)
         or effect.key in contested
+        or effect.how == MOVE
         or (effect.how in DESTROYS and effect.key not in seen and os.path.lexists(effect.path))
     }
     if script_checkout is not None or plan.publishes:
         paths.update(look_over(ctx, script_checkout, me.id))
-    observe(ctx, paths, verify)
+    if not observe(ctx, paths, verify) and not set(paths) <= set(ledger.files(paths)):
+        plan.problems.append("there was no time or room to copy all of its files first")
 
 
 def open_call_for(ctx: Context, call: Call, plan: Plan) -> OpenCall:
@@ -7199,6 +7317,15 @@ def is_blind(call: Call, me: Actor) -> bool:
     return call.door == "standby" and not me.batches
 
 
+def foretell(intent: Intent, call: Call) -> None:
+    old = read_bytes(intent.path) or b""
+    if (new := predicted(call, old)) is None:
+        return
+    intent.digest = checksum(new)
+    if intent.quotes and (splices := differences(old, new)):
+        intent.start, intent.stop = splices[0].start, splices[-1].end + 1
+
+
 def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> list[Intent]:
     """One for each resource that the call claims, each followed file that it may change, and each that it reads."""
     intents: dict[str, Intent] = {}
@@ -7214,8 +7341,8 @@ def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect],
         intent.source, intent.manager, intent.last = effect.source, effect.manager, effect.position == plan.programs
         intent.stamp, intent.shreds = stamp_of(status_of(effect.path)), effect.path in plan.shreds
         intent.quotes = effect.how == EDIT and kind in (EDIT, PATCH)
-        result = predicted(call, read_bytes(effect.path) or b"") if kind in (EDIT, REPLACE) else None
-        intent.digest = "" if result is None else checksum(result)
+        if kind in (EDIT, REPLACE):
+            foretell(intent, call)
     shown_files = ctx.ledger.files(plan.reads).values()
     reads = [
         Intent(key=file.key, reads=file.tick, actor=me, path=file.path, digest=file.digest) for file in shown_files
@@ -7364,13 +7491,13 @@ def reserve(ctx: Context, opened: OpenCall, intents: Sequence[Intent], effects: 
 
 
 class Judgement:
-    """What the rules say of a call, given the facts. Making one takes no lock and changes nothing."""
+    """What the rules say of a call, given the facts. Making one takes no lock."""
 
     def __init__(self, ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> None:
         ledger, me = ctx.ledger, ctx.me
         self.conflicts = [conflict for effect in effects for conflict in RULES[effect.rule](effect, facts)]
         # A commit or a push is stopped by the notes that should have stopped it, and so is the rest of its batch.
-        self.news = ledger.find(Note, actor=me.id, kind=NEWS_NOTES) if plan.publishes else []
+        self.news = [note for note in waiting_notes(ctx) if note.kind in NEWS_NOTES] if plan.publishes else []
         told = [row.mark for row in ledger.find(Warned, actor=me.id, key=NEWS) if row.unread] if plan.publishes else []
         for mark in ([note.tick for note in self.news] or told)[:1]:
             self.conflicts.append(Conflict(Effect(TOUCH, NEWS, NEWS, NEWS), me, mark, ctx.now))
@@ -7626,7 +7753,7 @@ def notice_endings(ctx: Context) -> None:
 
 
 def take_notes(ctx: Context, verdict: Verdict) -> None:
-    if not ctx.ledger.one(Note, actor=ctx.me.id):
+    if not waiting_notes(ctx):
         return
     with ctx.ledger:
         for note in ctx.ledger.find(Note, most=MAX_NAMED, actor=ctx.me.id):
@@ -8950,11 +9077,18 @@ class Share:
         me, changes = self.ctx.me, weave.uncommitted()
         own = {change for change in changes if change.actor == me.id}
         chosen = {change for change in own if change.kind != PROBABLE}
+        if (
+            chosen and not weave.content("head")[0]
+        ):  # a new file that appeared during its script, and that it then edited
+            chosen = own
         if self.named:
             chosen = own | {c for c in changes | {STRAY} if c.actor == NOBODY or not is_live(self.ctx, c.actor)}
         chosen |= {change for change in weave.beneath(chosen) if change.actor == me.parent != NOBODY}
         missing = {change.actor for change in weave.beneath(chosen)}
         peers = [actor for actor in missing - {NOBODY, me.id} if is_live(self.ctx, actor)]
+        # A few lines of a file that the person made are no file. Two live sessions may commit theirs in any order.
+        makers = uncommitted_in(weave.strands[0]) - chosen if chosen and not weave.content("head")[0] else ()
+        missing |= {c.actor for c in makers if c.actor in (NOBODY, me.id) or not is_live(self.ctx, c.actor)}
         for peer in peers:
             self.built_on.setdefault(peer, []).append(path)
         if missing and not peers:
@@ -9018,10 +9152,6 @@ def diff_command(ctx: Context, request: Request) -> str | bytes:
 # ======================================================================================================================
 
 COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit")
-UNDER_WAY = {
-    "MERGE_HEAD": "merge", "rebase-merge": "rebase", "rebase-apply": "rebase", "CHERRY_PICK_HEAD": "cherry-pick",
-    "REVERT_HEAD": "revert",
-}  # fmt: skip
 
 
 class Scratch:
@@ -9138,6 +9268,7 @@ class Committer:
         )
         self.entries = self.git.index_entries(share.contents)
         self.staged = self.staged_versions()
+        self.made = ""  # the commit
         self.fixes: dict[str, Rewrite] = {}  # what the hooks changed in the scratch folder
 
     def head(self) -> str:
@@ -9191,10 +9322,12 @@ class Committer:
 
     def take_back_if_misplaced(self) -> bool:
         """A plain `git commit` may land in the instant before git reads HEAD. This commit would then undo that one."""
-        commit, tree, *parents = self.git.text("show", "-s", "--no-show-signature", "--format=%H %T %P", "HEAD").split()
+        self.made, tree, *parents = self.git.text(
+            "show", "-s", "--no-show-signature", "--format=%H %T %P", "HEAD"
+        ).split()
         if parents in ([], [self.base]) or self.scratch.must("write-tree") != tree:
             return False
-        return not self.scratch.run("update-ref", "HEAD", parents[0], commit)[0]
+        return not self.scratch.run("update-ref", "HEAD", parents[0], self.made)[0]
 
     def unstage(self) -> None:
         """Puts the real index back as it was, except for files that a commit has changed meanwhile."""
@@ -9237,12 +9370,13 @@ def carry_back(ctx: Context, request: Request, fixes: dict[str, Rewrite]) -> lis
 
 
 def share_to_commit(ctx: Context, request: Request, checkout: Checkout) -> Share:
-    for name, verb in UNDER_WAY.items():
-        if os.path.exists(f"{checkout.git_dir}/{name}"):
-            raise Refusal(
-                f"a {verb} is under way, so nothing was committed. End it with git {verb} --continue or --abort."
-            )
+    if verb := checkout.under_way():
+        raise Refusal(f"a {verb} is under way, so nothing was committed. End it with git {verb} --continue or --abort.")
     share = Share(ctx, request)
+    if unmerged := share.paths(name for name, letters in share.status.items() if re.search("U|AA|DD", letters)):
+        raise Refusal(
+            f"nothing was committed: {listed(unmerged, request.cwd)} has a conflict. Resolve it, and git add it."
+        )
     for peer, paths in share.built_on.items():
         files, words = listed(paths, request.cwd), operands(paths[:MAX_NAMED], request.cwd)
         raise Refusal(
@@ -9271,12 +9405,10 @@ def commit_own(ctx: Context, request: Request, message: bytes) -> str:
         remove_folder(folder)
     emit(re.sub(rb"\x1b(?!\[[\d;]*m)", b"?", output), 2 if code else 1)  # of a terminal's codes, only colours pass
     if not code:
-        key = "commit:" + committer.head()
+        key = "commit:" + committer.made
         with ctx.ledger:
             ctx.ledger.put(Authorship(key=key, actor=me.id, mark=ctx.ledger.tick(), at=ctx.now))
     lines = carry_back(ctx, request, committer.fixes) if committer.fixes else []
-    ctx.positions.clear()
-    observe(ctx, {key_of(path): path for path in share.paths(share.contents)})
     ctx.log("commit", me, listed(share.contents, "", 3))
     if code:
         return report(lines, "git commit failed, and nothing was committed")
@@ -9348,7 +9480,7 @@ def undo_command(ctx: Context, request: Request) -> str:
         raise Refusal(f"{listed(missing, request.cwd)} is not there. Nothing was changed.")
     changes, built_on = {}, []
     for path, weave in weaves.items():
-        wanted = weave.spelled(lambda pieces: without_work(pieces, is_undoable(pieces, me.id)))
+        wanted = weave.without_work(me.id, probable_too=path in named)  # which may be the person's
         if wanted != weave.content():
             changes[path] = weave.content(), wanted
         if any(piece.born.actor == me.id and piece.added_by() and not piece.here for piece in weave.pieces()):

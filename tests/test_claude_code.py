@@ -29,7 +29,7 @@ def clone(w):
 
 def as_plugin(claude, clone):
     """With the README's own commands, so that they are known to work."""
-    commands = re.findall(r"(?m)^claude (plugin .*)", (PROJECT / "README.md").read_text(encoding="utf-8"))
+    commands = re.findall(r"(?m)(?:^|&& )claude (plugin [^&\n]*)", (PROJECT / "README.md").read_text(encoding="utf-8"))
     assert commands
     for command in commands:
         claude.run(*shlex.split(command, comments=True), cwd=clone)
