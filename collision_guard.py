@@ -16,8 +16,15 @@ works out who did it and what it did to whose lines. It is safe to call at any t
 
 `diff`, `commit` and `undo` are views of the weaves. `restore` merges the saved copies of a loss into the present file.
 
-An actor is a session or one of its subagents. A peer is any other live actor. Order is told by the ticks of one counter
-and never by the clock, which may jump.
+    actor    a session or one of its subagents. A peer is any other live actor.
+    batch    the tool calls of one message from the model, which reads all of their results together
+    door     a way in for hook events: the command hook, or the plugin's resident server
+    effect   what a call is predicted to do to one resource. Once the call is let through, it is kept as an intent.
+    key      the one name of a resource, such as a file's real path
+    script   a foreground command that may write files which its text does not name
+    step     the passage from one version of a file to the next. It is made of changes, one for each place.
+    tick     a value of the ledger's one counter. Order is never told by the clock, which may jump.
+    work     an actor's uncommitted changes
 
 Each section has one job and uses only those above it:
 
@@ -641,7 +648,9 @@ def small_folder(folder: str, budget: Budget) -> list[str]:
 def emit(text: str | bytes, stream: int = 1) -> None:
     """Text goes out as a line of UTF-8, whatever the locale."""
     output = (sys.stdout if stream == 1 else sys.stderr).buffer
-    output.write(text if isinstance(text, bytes) else text.encode("utf-8", "backslashreplace") + b"\n" * bool(text))
+    output.write(
+        text if isinstance(text, bytes) else text.encode("utf-8", "backslashreplace") + (b"\n" if text else b"")
+    )
     output.flush()
 
 
@@ -992,9 +1001,10 @@ class Effect:
     covers: Callable[[str], bool] | None = None  # for a sweep: which paths, relative to its folder, it reaches
     later = NEVER
     verb = ""  # the git subcommand that does it
+    stash_verb = ""  # such as "pop" or "drop"
     source = ""  # the key of the file that is moved here
-    position = 0  # which of the command's programs does it; only the last one decides the exit status
-    others: Sequence[str] = ()  # more keys that bear on it, such as the whole stash list
+    program_number = 0  # which of the command's programs does it; only the last one decides the exit status
+    others: Sequence[str] = ()  # what else its rule needs: the stash list, the caller's checkout, a process's owners
     manager = ""  # of a service, if that manager can start or stop all of its services at once
 
     def __init__(self, how: str, path: str, key: str, rule: str = HELD, claims: bool = False) -> None:
@@ -1047,7 +1057,7 @@ class Plan:
             return effect
         if os.path.isdir(real) and not os.path.islink(real):
             effect.covers = covers
-            self.sweeps += [effect] * bool(covers)
+            self.sweeps += [effect] if covers else []
         elif how != READ:
             self.add(effect).claims = True
         elif len(self.reads) < MAX_FILES:
@@ -1155,7 +1165,7 @@ class Parser:
             start, count = self.at, len(node.children)
             try:
                 self.script(node)
-                problem = "not shell syntax" * (self.at < len(self.text))
+                problem = "not shell syntax" if self.at < len(self.text) else ""
             except Unchecked as error:
                 problem = str(error)
             if problem:
@@ -1813,7 +1823,7 @@ def run_if(sh: Shell, node: Node, stdin: Output) -> Output:
     possible = []
     for condition, body in zip(node.children[::2], node.children[1::2]):
         ok = run_node(sh, condition, stdin).ok
-        possible += [body] * (ok is not False)
+        possible += [body] if ok is not False else []
         if ok:
             break
     else:
@@ -2029,7 +2039,9 @@ def wrapper(valued: str = "", skip: int = 0, folder: str = "", unless: str = "")
         while words and is_assignment(word := [(TEXT, words[0], False)]):
             assign(inner, word)
             del words[0]
-        return None if args.has(unless) else run_program(inner, ["sh"] * (words[:1] == ["-c"]) + words, run.stdin)
+        return (
+            None if args.has(unless) else run_program(inner, (["sh"] if words[:1] == ["-c"] else []) + words, run.stdin)
+        )
 
     return unwrap
 
@@ -2360,7 +2372,7 @@ def package_manager(manifest: str, locks: str = "", bare: str = "") -> Program:
         sh.runs_script()
         elsewhere = "-g --global --no-save --dry-run --filter -w --workspace -p --package --script --check"
         if (
-            args.has(elsewhere + " -F" * (run.name == "pnpm"))
+            args.has(elsewhere + (" -F" if run.name == "pnpm" else ""))
             or (run.verb in bare.split() and not args.operands)
             or not start
         ):
@@ -2476,7 +2488,7 @@ def process_picker(valued: str, kills: bool) -> Program:
             targets = [("name", f"^{re.escape(name)}$") for name in args.operands]
         else:  # with a parent, a group or a terminal named, it picks among the caller's own
             pattern = f"^{args.operand(0)}$" if args.has("-x --exact") else args.operand(0)
-            targets = [("line" if args.has("-f --full") else "name", pattern)] * (not args.has("-P -g -s -t -F -v"))
+            targets = [] if args.has("-P -g -s -t -F -v") else [("line" if args.has("-f --full") else "name", pattern)]
         words = "".join(process_word(how, value) for how, value in targets if value)
         if kills or (run.name == "fuser" and args.has("-k")):
             kill(sh, Run(["kill", *(word for word in run.words if word in ("-0", "-l")), *words.split()], run.stdin))
@@ -2665,7 +2677,7 @@ def interpreter(read: Callable[[Shell, list[str], str], None], inline: str, valu
         code = args.value(inline) if args.has(inline) else script_text(sh, args.operand(0, "-"), run)
         inner = sh.fork()
         inner.inputs = set()
-        read(inner, [run.name] * args.has(inline) + argv, code if len(code) <= MAX_SCRIPT else "")
+        read(inner, ([run.name] if args.has(inline) else []) + argv, code if len(code) <= MAX_SCRIPT else "")
         sh.runs_script()
         output = Output()
         output.inputs = inner.inputs | run.stdin.inputs
@@ -2703,11 +2715,11 @@ def add_service(sh: Shell, verb: str, names: Iterable[str], manager: str = "") -
         if name and UNKNOWN not in name and len(name) < 200 and len(sh.plan.effects) < MAX_FILES:
             key = "service:" + name.removesuffix(".service")
             effect = Effect(SERVICE_VERBS[verb], key, key, claims=True)
-            effect.position, effect.manager = sh.plan.programs, manager
+            effect.program_number, effect.manager = sh.plan.programs, manager
             sh.plan.add(effect)
             if effect.how != STOP:  # judged apart, since the same command may stop it again
                 start = sh.plan.add(Effect(TOUCH, key, key, STOPPED))
-                start.others, start.manager = [EVERY_SERVICE] * bool(manager), manager
+                start.others, start.manager = [EVERY_SERVICE] if manager else [], manager
 
 
 def signals_only(args: Args) -> bool:
@@ -2938,7 +2950,9 @@ def cmdlet_parameters(words: list[str], positions: list[str]) -> dict[str, list[
 def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]]) -> Output:
     if not {"whatif", "noclobber", "variable"}.isdisjoint(given):
         return Output()
-    paths = given.get("path", [UNKNOWN] * (how in (REMOVE, MOVE, "copy", "rename")))  # which then come from a pipe
+    paths = given.get(
+        "path", [UNKNOWN] if how in (REMOVE, MOVE, "copy", "rename") else []
+    )  # which then come from a pipe
     paths = paths if {"filter", "include", "exclude"}.isdisjoint(given) else [UNKNOWN]
     if len(paths) + len(given.get("literalpath", [])) > MAX_FILES:
         raise Unchecked(f"more than {MAX_FILES} files")
@@ -3437,7 +3451,7 @@ def stash_take(repo: Repo, verb: str, number: int) -> None:
 def stake_stash(repo: Repo, commit: str, verb: str) -> None:
     keys = ["stash:" + entry for entry in repo.checkout.stashes()]
     effect = repo.stake_object(STASH, f"stash@{{{keys.index('stash:' + commit)}}}", "stash:" + commit)
-    effect.others, effect.manager = keys, verb
+    effect.others, effect.stash_verb = keys, verb
 
 
 def revision_and_paths(repo: Repo, args: Args) -> tuple[str, list[str]]:
@@ -3496,7 +3510,7 @@ def git_restore(repo: Repo, args: Args) -> None:
     if args.has("-S --staged") and not args.has("-W --worktree"):
         unstage(repo, args.operands)
     else:
-        restore_paths(repo, args, args.value("-s --source", "HEAD" * args.has("-S --staged")), args.operands)
+        restore_paths(repo, args, args.value("-s --source", "HEAD" if args.has("-S --staged") else ""), args.operands)
 
 
 def git_checkout(repo: Repo, args: Args) -> None:
@@ -3747,7 +3761,7 @@ def play_git(plan: Plan, open_repo: Callable[[str], Repo | None]) -> None:
 def play_command(repo: Repo, verb: str, words: Sequence[str]) -> None:
     if verb in GIT_COMMANDS:
         args = Args(words, GIT_COMMANDS[verb][1])
-        args.operands += [UNKNOWN] * args.has("--pathspec-from-file")
+        args.operands += [UNKNOWN] if args.has("--pathspec-from-file") else []
         if not args.has("-h --help --dry-run"):
             GIT_COMMANDS[verb][0](repo, args)
     elif alias := repo.setting("alias." + verb):
@@ -3962,6 +3976,10 @@ class Splice:
     def __init__(self, start: int, end: int, text: bytes, kind: str = CHANGED) -> None:
         self.start, self.end, self.text, self.kind = start, end, text, kind
 
+    def replaces_part_of(self, other: Splice) -> bool:
+        """An insertion replaces nothing."""
+        return self.start < self.end and other.start < self.end and self.start < other.end
+
 
 def is_text(data: bytes) -> bool:
     return len(data) <= MAX_TEXT_FILE and b"\0" not in data
@@ -4025,7 +4043,7 @@ def unequal_spans(old: Sequence[bytes], new: Sequence[bytes], depth: int = 4) ->
     old, new = old[start : len(old) - end], new[start : len(new) - end]
     found = anchors(old, new) if depth and old and new else []
     if not found:
-        yield from [(start, start + len(old), start, start + len(new))] * bool(old or new)
+        yield from [(start, start + len(old), start, start + len(new))] if old or new else []
         return
     for (i, j), (next_i, next_j) in zip([(-1, -1), *found], [*found, (len(old), len(new))]):
         if next_i + next_j > i + j + 2:
@@ -4036,7 +4054,7 @@ def unequal_spans(old: Sequence[bytes], new: Sequence[bytes], depth: int = 4) ->
 def differences(old: bytes, new: bytes) -> list[Splice]:
     """The common start and end are found as bytes, so that one edit to a large file splits only a few lines."""
     if not (is_text(old) and is_text(new)):
-        return [Splice(0, len(old), new)] * (old != new)
+        return [Splice(0, len(old), new)] if old != new else []
     start = old.rfind(b"\n", 0, shared_length(old, new)) + 1
     tail = old[len(old) - shared_length(old[start:][::-1], new[start:][::-1]) :].partition(b"\n")[2]
     before, after = (lines_of(text[start : len(text) - len(tail)]) for text in (old, new))
@@ -4060,7 +4078,7 @@ def reformatted_twins(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, 
         while b")" in b"".join(rest := lines[counts[side] : counts[side] + 1]) and not essence(rest[0]):
             counts[side] += 1
     # Only wrapping adds or drops parentheses, and only a trailing comma means nothing.
-    noise = b" \t\r\n\f;" + b"()" * (counts[0] != counts[1])
+    noise = b" \t\r\n\f;" + (b"()" if counts[0] != counts[1] else b"")
     exact = (b"".join(b"".join(lines[:count]).split()) for lines, count in zip(sides, counts))
     texts = {re.sub(rb",(?=[)\]}]|$)", b"", text).translate(ONE_QUOTE, noise) for text in exact}
     return (counts[0], counts[1]) if len(texts) == 1 else None
@@ -4159,7 +4177,7 @@ def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
     dropped: set[Splice] = set()
     for splice in differences(base, wanted):
         near = later[bisect.bisect_left(ends, splice.start - NEARBY) : bisect.bisect(starts, splice.end + NEARBY)]
-        rivals = [other for other in near if splice.start < other.end != other.start < splice.end]
+        rivals = [other for other in near if other.replaces_part_of(splice)]
         if (rivals or splice.start == splice.end) and is_made(base, splice, near):
             continue
         if any(other.kind == CHANGED for other in rivals):
@@ -4206,8 +4224,18 @@ STRAY = Change(NOBODY, FOUND)  # stands for a difference from HEAD that no chang
 
 
 class Piece:
-    """Neighbouring lines with one history. A piece that is gone without `died` was undone; one that is here with
-    `died` came back. `past` says that its removal was committed."""
+    """Neighbouring lines with one history. `born` is the change that brought them and `died` the one that last took
+    them away. They are `here` if they are in the file, and in `head` if they are in HEAD:
+
+        here  head  died
+        yes   yes         committed; with `died`, its removal was undone
+        yes   no          added, and not committed
+        no    yes   yes   removed, and not committed
+        no    no    yes   added and then replaced; if a peer did that, it has built on them
+        no    any   no    undone
+
+    With `past`, they are history: their removal was committed, so they are nobody's work even if they come back.
+    """
 
     __slots__ = ("born", "died", "head", "here", "past", "safe", "text", "undid", "was")
 
@@ -4216,9 +4244,9 @@ class Piece:
         self.died: Change | None = None
         self.past = False
         # These three are not stored. They say what the present step did.
-        self.was = here
-        self.undid: Change | None = None
-        self.safe = False  # what it undid is in a commit
+        self.was = here  # they were in the file before it
+        self.undid: Change | None = None  # the change that it hit by flipping them
+        self.safe = False  # that change is in a commit
 
     def with_text(self, text: bytes) -> Piece:
         piece = Piece(text, self.born, self.here, self.head)
@@ -4228,12 +4256,12 @@ class Piece:
     def marks(self) -> tuple[Change, bool, bool, Change | None, bool, bool, Change | None, bool]:
         return self.born, self.here, self.head, self.died, self.past, self.was, self.undid, self.safe
 
-    def added_by(self) -> Change | None:
+    def pending_add(self) -> Change | None:
         """The uncommitted change that adds it. Lines that a peer has built on are still their writer's to commit."""
         built_on = self.died is not None and self.died.actor not in (NOBODY, self.born.actor)
         return self.born if not (self.head or self.past) and (self.here or built_on) else None
 
-    def removed_by(self) -> Change | None:
+    def pending_removal(self) -> Change | None:
         """The uncommitted change that removes it."""
         died = None if self.here or self.past else self.died
         is_own = died and died.actor == self.born.actor and not self.head and self.born.kind != MOVED
@@ -4258,7 +4286,8 @@ class Step:
     """Who turned one version of a file into the next, and how."""
 
     def __init__(self, actor: int, tick: int, how: str) -> None:
-        self.actor, self.tick, self.how = actor, tick, how
+        self.actor, self.tick = actor, tick
+        self.how = how  # SCRIPT if no call named the file, so also for the person
         self.seen = 0  # the tick of the version that it last read
         self.began = 0  # and that of its session's start
         self.is_unattended = False  # it ran in the background, so the change may as well be the person's
@@ -4275,6 +4304,7 @@ class Step:
         )
 
     def has_seen(self, change: Change) -> bool:
+        """Git works from its own copy, so what its caller has read does not count."""
         return self.how != REVERT and (self.quotes or change.actor == self.actor or change.tick <= self.seen)
 
     def may_predate(self, piece: Piece) -> bool:
@@ -4294,7 +4324,7 @@ class Step:
 
 
 def text_of(pieces: Iterable[Piece], side: str = "here") -> bytes:
-    return b"".join([piece.text for piece in pieces if (piece.here if side == "here" else piece.head)])
+    return b"".join([piece.text for piece in pieces if getattr(piece, side)])
 
 
 def coalesce(pieces: list[Piece]) -> None:
@@ -4328,7 +4358,7 @@ def cut(pieces: list[Piece], side: str, splices: Sequence[Splice]) -> dict[int, 
     return places
 
 
-def placed(pieces: list[Piece], side: str, new: bytes, is_likely: Callable[[Piece], bool]) -> list[Splice]:
+def placed_differences(pieces: list[Piece], side: str, new: bytes, is_likely: Callable[[Piece], bool]) -> list[Splice]:
     """The differences, each slid to where it splits nobody's block and flips the likeliest pieces."""
     import bisect
 
@@ -4343,7 +4373,7 @@ def placed(pieces: list[Piece], side: str, new: bytes, is_likely: Callable[[Piec
         splits = flips = 0
         for number in around:
             piece, start, end = pieces[number], starts[number], starts[number + 1]
-            splits += bool(piece.added_by()) * ((start < splice.start < end) + (start < splice.end < end))
+            splits += bool(piece.pending_add()) * ((start < splice.start < end) + (start < splice.end < end))
             taken = min(end, splice.end) - max(start, splice.start)
             returns = start == end and splice.text and (piece.text in splice.text or splice.text in piece.text)
             flips += (
@@ -4419,7 +4449,9 @@ def equal_lines(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, i
 def interleave(
     pieces: list[Piece], where: slice, side: str, new: Piece, may_return: Callable[[Piece], bool]
 ) -> tuple[list[Piece], list[Piece], list[Piece]]:
-    """Fits the text of `new` into a region. Returns the pieces that go, that come back, and that are new."""
+    """Fits the text of `new` into a region, on the side of the file or of HEAD. Returns the pieces that leave that
+    side, that come back to it, and that are new. In the region [a: absent, b: present], the text "a c" gives
+    [a, b, c]: b goes, a comes back, and c is new."""
     region, lines = pieces[where], lines_of(new.text)
     wanted = set(lines)
     candidates = [piece for piece in region if may_return(piece) and not wanted.isdisjoint(lines_of(piece.text))]
@@ -4445,7 +4477,7 @@ def interleave(
 def undo_changes(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -> None:
     """As if those uncommitted changes had never been made."""
     for piece in pieces:
-        added, removed = piece.added_by(), piece.removed_by()
+        added, removed = piece.pending_add(), piece.pending_removal()
         if added and removed and is_chosen(added) and is_chosen(removed):
             piece.past = True  # until both are made again
         elif added and is_chosen(added):
@@ -4539,15 +4571,18 @@ def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
         return not has_moved and resembles(before, after)
 
     # A line that the person touched up stays its writer's, unless it is back as it was.
-    adjustable = {line for p in pieces if not step.actor and p.born.actor and p.added_by() for line in lines_of(p.text)}
+    adjustable = {
+        line for p in pieces if not step.actor and p.born.actor and p.pending_add() for line in lines_of(p.text)
+    }
     earlier = {essence(line) for piece in pieces if adjustable and not piece.here for line in lines_of(piece.text)}
-    old, splices = text_of(pieces), placed(pieces, "here", new, is_likely)
+    old, splices = text_of(pieces), placed_differences(pieces, "here", new, is_likely)
     lines_given = {line for splice in splices if adjustable for line in lines_of(splice.text)}
     lines_taken = {line for splice in splices if adjustable for line in lines_of(old[splice.start : splice.end])}
     return [part for splice in splices for part in classified(old, splice, is_adjusted if adjustable else None)]
 
 
 def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) -> None:
+    """Flips the pieces of one difference, and says whose change that is."""
     kind = SCRIPTED if step.how == SCRIPT or step.is_unattended else "" if step.has_foretold(splice) else PROBABLE
     change = Change(step.actor, step.tick, kind)
     new = Piece(splice.text, change, here=True, head=False)
@@ -4558,7 +4593,7 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
     # An Edit that only indents a committed line may well be a fix, so it is work, and to undo it is a loss.
     undoes = any(piece.head and piece.died and piece.died.kind != COSMETIC for piece in back)
     harms = (splice.kind == CHANGED and not spacing) or undoes
-    owners = [piece.born for piece in going or above if piece.added_by()]
+    owners = [piece.born for piece in going or above if piece.pending_add()]
     if owners and not harms:  # formatting changes no owner
         change = max(owners, key=lambda owner: owner.tick)
     elif (splice.kind == REFORMATTED or spacing) and not (step.quotes and step.has_foretold(splice)):
@@ -4566,13 +4601,14 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
     for piece in made:
         piece.born = change
     for piece in back:
-        piece.flip(harms and step.how != RESTORE)
+        piece.flip(harms=harms and step.how != RESTORE)
     for piece in going:
         # A removal that was undone and is made again, as by `git stash pop`, is its first maker's.
         redone = piece.is_only_back() and piece.was and not step.deliberate and (step.how == RESTORE or not made)
         if harms and piece.born.kind == COSMETIC and not piece.head:
-            piece.born.actor = step.actor  # or the line that was reformatted could be committed beside this one
-        piece.flip(harms and not redone)
+            # The whole reformatting becomes the step's, or the old line could be committed beside the new one.
+            piece.born.actor = step.actor
+        piece.flip(harms=harms and not redone)
         piece.died = piece.died if redone else change
 
 
@@ -4610,17 +4646,11 @@ def claim_lines(pieces: list[Piece], absent: Piece, free: dict[bytes, list[int]]
 
 
 def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
-    """Makes the pieces that are here spell `new`."""
+    """Makes the pieces that are here spell `new`. A diff only guesses where lines repeat, so it comes late: first the
+    cases that are exact, then what a stale copy never had, then a diff for the rest, which is the step's own."""
     if new == text_of(pieces):
         return
-    if step.how == UNDO and new == without_work(pieces, is_undoable(pieces, step.actor)):
-        undo_changes(pieces, is_undoable(pieces, step.actor))
-    elif step.how == MOVE or new == text_of(pieces, "head"):
-        undo_changes(pieces, lambda change: True)
-        for piece in (piece for piece in pieces if piece.here != piece.head):
-            piece.flip(harms=False)
-    elif not step.quotes:
-        redo_exactly(pieces, new)
+    flip_exactly(pieces, new, step)
     may_be_stale = step.how in (REPLACE, REVERT, SCRIPT) and not step.removes
     if may_be_stale:
         undo_reorderings(pieces, new, step)
@@ -4631,8 +4661,25 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
         apply_splice(pieces, splice, where, step)
     coalesce(pieces)
     trace_moved_lines(pieces, step)
-    # A peer's change of which nothing is left, with nothing new in its place, was undone and not built on.
-    hit = [piece for piece in pieces if piece.undid is piece.born and piece.added_by() and not step.removes]
+    if not step.removes:
+        mark_undone(pieces)
+
+
+def flip_exactly(pieces: list[Piece], new: bytes, step: Step) -> None:
+    """For an `undo`, a revert to HEAD, and the return of what was undone."""
+    if step.how == UNDO and new == without_work(pieces, is_undoable(pieces, step.actor)):
+        undo_changes(pieces, is_undoable(pieces, step.actor))
+    elif step.how == MOVE or new == text_of(pieces, "head"):
+        undo_changes(pieces, lambda change: True)
+        for piece in (piece for piece in pieces if piece.here != piece.head):
+            piece.flip(harms=False)
+    elif not step.quotes:
+        redo_exactly(pieces, new)
+
+
+def mark_undone(pieces: list[Piece]) -> None:
+    """A peer's change of which nothing is left, with nothing new in its place, was undone and not built on."""
+    hit = [piece for piece in pieces if piece.undid is piece.born and piece.pending_add()]
     standing = {p.born if p.here else p.died for p in (pieces if hit else ()) if p.here or not p.was}
     for piece in hit:
         if standing.isdisjoint((piece.born, piece.died)):
@@ -4641,14 +4688,14 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
 
 def is_committed_with(piece: Piece, chosen: Collection[Change]) -> bool:
     """Whether a commit of the chosen changes has this piece."""
-    added, removed = piece.added_by(), piece.removed_by()
+    added, removed = piece.pending_add(), piece.pending_removal()
     if piece.head:
         return piece.here or (removed or STRAY) not in chosen
     return bool(added or piece.here) and (added or STRAY) in chosen and removed not in chosen
 
 
 def uncommitted_in(pieces: Iterable[Piece]) -> set[Change]:
-    return {change for piece in pieces for change in (piece.added_by(), piece.removed_by()) if change}
+    return {change for piece in pieces for change in (piece.pending_add(), piece.pending_removal()) if change}
 
 
 def with_work(pieces: Iterable[Piece], chosen: Collection[Change]) -> bytes:
@@ -4666,7 +4713,7 @@ def without_work(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -
 def is_undoable(pieces: Sequence[Piece], actor: int, probable_too: bool = True) -> Callable[[Change], bool]:
     """The actor's changes, except those that a peer has built on, as any change in a moved file is on the move."""
     changes = uncommitted_in(pieces)
-    under = {piece.born for piece in pieces if piece.added_by() and not piece.here}
+    under = {piece.born for piece in pieces if piece.pending_add() and not piece.here}
     under |= {change for change in changes if change.kind == MOVED and any(c.actor != actor for c in changes)}
     return lambda change: change.actor == actor and change not in under and (probable_too or change.kind != PROBABLE)
 
@@ -4690,10 +4737,12 @@ def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[
     if new == text_of(pieces, "head"):
         return set()
     committed = set(mark_committed(exact_commit(pieces, new), found))
-    for splice, where in regions(pieces, "head", placed(pieces, "head", new, lambda piece: piece.here != piece.head)):
+    for splice, where in regions(
+        pieces, "head", placed_differences(pieces, "head", new, lambda piece: piece.here != piece.head)
+    ):
         stranger = Piece(splice.text, found or Change(NOBODY, FOUND), here=False, head=True)
         # Where it takes the place of lines that someone had replaced, their change now replaces it.
-        removers = [piece.removed_by() for piece in pieces[where] if piece.head]
+        removers = [piece.pending_removal() for piece in pieces[where] if piece.head]
         stranger.died = found or (removers[0] if len(set(removers)) == 1 else None)
         going, back, _ = interleave(pieces, where, "head", stranger, lambda piece: not piece.head)
         committed.update(mark_committed(going + back, found))
@@ -4701,7 +4750,7 @@ def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[
     is_clean, absent = new == text_of(pieces), (piece for piece in pieces if not (piece.here or piece.head))
     for piece in sorted(absent, key=lambda piece: -piece.born.tick):
         if piece.died and (is_clean or piece.died in committed or piece.born in committed):
-            committed.update([piece.born] if piece.added_by() else [])
+            committed.update([piece.born] if piece.pending_add() else [])
             piece.past = True
     return {change.actor for change in committed}
 
@@ -4710,7 +4759,7 @@ def mark_committed(pieces: Iterable[Piece], found: Change | None) -> Iterator[Ch
     """Flips the pieces in HEAD, and yields the changes that this commits. With `found`, no commit was made: a piece
     that leaves HEAD was only taken to be there."""
     for piece in pieces:
-        change = piece.removed_by() if piece.head else piece.added_by()
+        change = piece.pending_removal() if piece.head else piece.pending_add()
         piece.head = not piece.head
         piece.past = not (piece.head or piece.here or found)
         piece.safe = piece.safe or piece.head == piece.was
@@ -4720,11 +4769,11 @@ def mark_committed(pieces: Iterable[Piece], found: Change | None) -> Iterator[Ch
 def prune(pieces: list[Piece], found: Change) -> None:
     """Keeps a weave within a fixed margin of the file and HEAD, however often the file is edited."""
     absent = [piece for piece in pieces if not (piece.here or piece.head)]
-    absent.sort(key=lambda piece: (not piece.was, not piece.added_by(), -(piece.died or piece.born).tick))
+    absent.sort(key=lambda piece: (not piece.was, not piece.pending_add(), -(piece.died or piece.born).tick))
     size, spare = 0, set()
     for number, piece in enumerate(absent):
         size += len(piece.text)
-        has_room = size < MAX_COPY if piece.added_by() else size < MAX_HISTORY_SIZE and number < MAX_HISTORY
+        has_room = size < MAX_COPY if piece.pending_add() else size < MAX_HISTORY_SIZE and number < MAX_HISTORY
         if not (piece.was or has_room):
             spare.add(piece)
     committed = [piece for piece in pieces if piece.here and piece.head and piece.born is not found]
@@ -4739,7 +4788,7 @@ class Weave:
 
     def __init__(self, content: Content, found: Change) -> None:
         self.found = found
-        self.strands = [[Piece(text, found, here=True, head=True)] * bool(text) for text in content]
+        self.strands = [([Piece(text, found, here=True, head=True)] if text else []) for text in content]
 
     @classmethod
     def loaded(cls, data: bytes, heir_of: Callable[[int], int]) -> Weave:
@@ -4788,7 +4837,7 @@ class Weave:
 
     def is_removed_by_nobody(self) -> bool:
         """Then what its writers had removed from it is no work of theirs, until the file is back."""
-        removers = [piece.removed_by() or STRAY for piece in self.strands[0] if piece.head]
+        removers = [piece.pending_removal() or STRAY for piece in self.strands[0] if piece.head]
         return not text_of(self.strands[0]) and any(change.actor == NOBODY for change in removers)
 
     def uncommitted(self) -> set[Change]:
@@ -4802,9 +4851,9 @@ class Weave:
     def without_work(self, actor: int, probable_too: bool) -> Content:
         return self.spelled(lambda pieces: without_work(pieces, is_undoable(pieces, actor, probable_too)))
 
-    def beneath(self, chosen: set[Change]) -> set[Change]:
+    def prerequisites(self, chosen: set[Change]) -> set[Change]:
         """The other uncommitted changes that these build on: those whose lines they remove, and a move of the file."""
-        under = {piece.born for piece in self.pieces() if piece.removed_by() in chosen and not piece.head}
+        under = {piece.born for piece in self.pieces() if piece.pending_removal() in chosen and not piece.head}
         return (under | {change for change in self.uncommitted() if chosen - {STRAY} and change.kind == MOVED}) - chosen
 
     def take_step(self, content: Content, step: Step) -> None:
@@ -4835,7 +4884,7 @@ class Weave:
     def move(self, mover: Change) -> None:
         """At a new name nothing is committed. What was is the mover's to commit, and the rest builds on that."""
         for pieces in self.strands:
-            pieces[:] = [piece for piece in pieces if piece.here or piece.added_by() or piece.removed_by()]
+            pieces[:] = [piece for piece in pieces if piece.here or piece.pending_add() or piece.pending_removal()]
             for piece in pieces:
                 piece.born = mover if piece.head or piece.past else piece.born
                 piece.head = piece.past = False
@@ -4855,7 +4904,7 @@ class Weave:
         """To take back a committed change on purpose is new work, and the step's own."""
         spared, change = set(harmed), Change(step.actor, step.tick)
         for piece in self.flipped():
-            is_stray = piece.here != piece.head and not (piece.added_by() or piece.removed_by())
+            is_stray = piece.here != piece.head and not (piece.pending_add() or piece.pending_removal())
             if is_stray and piece not in spared:
                 piece.born, piece.died = (change, None) if piece.here else (piece.born, change)
                 piece.past = False
@@ -4891,7 +4940,7 @@ class Weave:
         counts: dict[int, list[int]] = {}
         for is_line, pieces in enumerate(() if self.is_removed_by_nobody() else self.strands):
             for piece in [piece for piece in pieces if not (piece.here and piece.head)]:
-                for side, change in (0, piece.added_by()), (1, piece.removed_by()):
+                for side, change in (0, piece.pending_add()), (1, piece.pending_removal()):
                     if change and change.actor:
                         count = counts.setdefault(change.actor, [0, 0, 0])
                         count[side] += is_line and (piece.text.count(b"\n", 0, -1) + 1 if is_text(piece.text) else 1)
@@ -4914,7 +4963,7 @@ class Weave:
         wanted, spans, at = set(chosen), [], 1
         for piece in self.strands[1]:
             count = len(lines_of(piece.text)) * piece.was
-            spans += [range(at, at + max(count, 1))] * (piece in wanted)
+            spans += [range(at, at + max(count, 1))] if piece in wanted else []
             at += count
         return spans
 
@@ -5045,7 +5094,9 @@ class View(Row):
 
 
 class OpenCall(Row):
-    """A call that is running, or one that was denied a moment ago."""
+    """A call that was let through and is not finished. It is finished when the host reports its end, or at the end of
+    its batch. One that is `unreported` waits for the caller's next call instead, or in the background for a claim's
+    length. If there was then no time to look at all of its files, it is `ended`, and any later event goes on."""
 
     keys = "number"
     number: int = 0  # its tick
@@ -5055,17 +5106,27 @@ class OpenCall(Row):
     tool: str = ""
     at: float = 0
     began: int = 0  # by the disk's clock
-    denial: str = ""
-    repeat: str = ""  # the same for each call that is denied for the same things
     background: int = 0
     unreported: int = 0  # no event will say how it ended
-    ended: int = 0  # it has, but there was no time to look at all of its files
+    ended: int = 0
     script: int = 0  # it runs in the foreground, and may change files that it does not name
     switches: int = 0  # its text moves HEAD
     checkout: str = ""
     command: str = ""  # a checksum of the arguments, if it runs one of the guard's own commands
     why: str = ""
     makes: str = "[]"  # JSON: Plan.makes, each with the size of its reflog beforehand
+
+
+class Denial(Row):
+    """A call that was denied lately. If it comes again through another door, it gets the same text."""
+
+    keys = "session, id, at"
+    session: str = ""
+    id: str = ""
+    at: float = 0
+    actor: int = 0
+    about: str = ""  # the same for each call that is denied for the same things
+    text: str = ""
 
 
 class Intent(Row):
@@ -5152,7 +5213,19 @@ class Stashed(Row):
     at: float = 0
 
 
-ACTORS_ROWS: tuple[type[Row], ...] = (Claim, Work, View, OpenCall, Intent, Script, Warned, Note, Authorship, Stashed)
+ACTORS_ROWS: tuple[type[Row], ...] = (
+    Claim,
+    Work,
+    View,
+    OpenCall,
+    Denial,
+    Intent,
+    Script,
+    Warned,
+    Note,
+    Authorship,
+    Stashed,
+)
 TABLES: tuple[type[Row], ...] = (State, Actor, File, *ACTORS_ROWS)
 INDEXES = (
     (Actor, "session"), (Actor, "fate"), (Claim, "actor, manual"), (File, "checkout"), (File, "twin"),
@@ -5173,12 +5246,15 @@ class Between:
         self.low, self.high = low, high
 
 
+NOT_EMPTY = Between("", "~")
+
+
 def starting(prefix: str) -> Between:
     """A range, since LIKE cannot use an index."""
     return Between(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
 
 
-def beneath(folder: str) -> Between:
+def keys_under(folder: str) -> Between:
     return starting(folder.rstrip("/") + "/")
 
 
@@ -5358,7 +5434,7 @@ class Ledger:
     def find(self, kind: type[R], /, newest: str = "", most: int = -1, **conditions: Any) -> list[R]:
         """With `newest`, the rows with the highest value in that column come first."""
         (where, values), columns = clause(conditions), kind.__annotations__
-        order = f"ORDER BY {newest} DESC" * bool(newest)
+        order = f"ORDER BY {newest} DESC" if newest else ""
         rows = self.run(
             f"SELECT {', '.join(columns)} FROM {table_of(kind)} WHERE {where} {order} LIMIT {most}", *values
         )
@@ -5610,7 +5686,8 @@ def checked_entry(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def restored(loss: Loss, force: bool = False) -> dict[str, tuple[Content, Content | None]]:
-    """For each path, what it holds and what it is to hold: None where a later change hit the same lines."""
+    """For each path, what it holds and what it is to hold: None where a later change hit the same lines. It is a
+    three-way merge of the mended version and the present one, from the version that the loss left."""
     results: dict[str, tuple[Content, Content | None]] = {}
     for entry in reversed(loss.files):  # a file that one call hit twice is mended from its last step back
         path = entry["path"]
@@ -5759,7 +5836,7 @@ def who(actor: Actor) -> str:
         return "the user (at a terminal)"
     session = f"{host_row(actor.host).title or 'the'} session {quoted(name_of(actor), 60)}"
     subagent = f"subagent {quoted(actor.nickname, 60)}" if actor.nickname else "a subagent"
-    return f"{subagent} of {session}" if actor.agent else session + " (now ended)" * bool(actor.fate)
+    return f"{subagent} of {session}" if actor.agent else session + (" (now ended)" if actor.fate else "")
 
 
 def relative(path: str, cwd: str) -> str:
@@ -5878,7 +5955,7 @@ class Context:
         self.ledger.put(Note(actor=reader.id, tick=self.ledger.tick(), kind=kind, at=self.now, text=text, loss=loss))
         self.ledger.afterwards.append(quiet_marker(self, reader))
 
-    def is_first(self, reader: int, key: str, reason: str, mark: int) -> bool:
+    def mark_told(self, reader: int, key: str, reason: str, mark: int) -> bool:
         """Whether the reader has yet to be told of this. From now on it counts as told."""
         known = self.ledger.one(Warned, actor=reader, key=key, reason=reason, mark=mark)
         self.ledger.put(known or Warned(actor=reader, key=key, reason=reason, mark=mark, at=self.now))
@@ -5945,7 +6022,7 @@ def is_one_host(one: int, other: int) -> bool:
     return any(process.pid == b for a, b in ((one, other), (other, one)) for process in lineage(a))
 
 
-def arrive(ctx: Context, call: Call, agent: str) -> Actor:
+def find_caller(ctx: Context, call: Call, agent: str) -> Actor:
     """Finds the caller's row, takes up that of its last process, or begins one."""
     rows = ctx.ledger.find(Actor, newest="id", session=call.session, agent=agent)
     same_pid = (row for row in rows if row.pid == call.pid or not call.pid)
@@ -5953,16 +6030,16 @@ def arrive(ctx: Context, call: Call, agent: str) -> Actor:
     actor = next(itertools.chain(same_pid, same_host), None)
     if not actor:
         stopped = (row for row in rows if row.fate or not row.pid or is_running(row) is False)
-        return enter(ctx, call, agent, next(stopped, Actor()))
+        return register(ctx, call, agent, next(stopped, Actor()))
     is_resumed = call.event == BEGIN and not call.pid  # in a process that can only be found by looking
     # Neither its own end, nor a command given in a dead session's name, revives it.
     is_back = actor.fate and call.event not in (END, AGENT_END) and (not call.pid or process_of(call.pid))
-    return enter(ctx, call, agent, actor) if is_resumed or is_back else actor
+    return register(ctx, call, agent, actor) if is_resumed or is_back else actor
 
 
-def enter(ctx: Context, call: Call, agent: str, last: Actor) -> Actor:
+def register(ctx: Context, call: Call, agent: str, last: Actor) -> Actor:
     """Records that an actor is running, in the row that it had last if there is one."""
-    ledger, parent = ctx.ledger, arrive(ctx, call, "") if agent else Actor()
+    ledger, parent = ctx.ledger, find_caller(ctx, call, "") if agent else Actor()
     process = Process(parent.pid, birth=parent.birth) if agent else host_process(call) or Process(call.pid)
     actor = Actor(**vars(last))
     vars(actor).update(
@@ -6025,7 +6102,7 @@ def take_over(ctx: Context, claims: Iterable[Claim]) -> None:
             ctx.ledger.change(Note, {"actor": ctx.me.id}, actor=claim.actor, kind="message")
 
 
-def locate(ctx: Context, call: Call) -> None:
+def update_location(ctx: Context, call: Call) -> None:
     """Keeps the caller's folder and branch up to date, and tells it if the branch changed under it."""
     me, cwd = ctx.me, real_path(call.cwd) if call.cwd else ctx.me.cwd
     checkout = ctx.checkout(cwd)
@@ -6047,7 +6124,7 @@ def locate(ctx: Context, call: Call) -> None:
 
 def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
     """Whether a running call of the caller's says so, or is a script while no peer's has said so."""
-    calls = ctx.ledger.find(OpenCall, checkout=checkout.root, denial="")
+    calls = ctx.ledger.find(OpenCall, checkout=checkout.root)
     latest = max((row.mark for row in ctx.ledger.find(Authorship, key=checkout.key(HEAD))), default=0)
     suspects = [call for call in calls if call.switches] or [c for c in calls if c.script and c.number > latest]
     return any(call.actor == ctx.me.id for call in suspects)
@@ -6143,7 +6220,7 @@ def first_weave(ctx: Context, look: Look) -> Weave:
     return Weave(look.content, Change(ctx.owner(named.actor), FOUND))
 
 
-def take_step(look: Look, commits: dict[str, Content | None]) -> None:
+def catch_up_weave(look: Look, commits: dict[str, Content | None]) -> None:
     """Brings the weave up to date with the file, and then with each commit that HEAD has named. In that order, lines
     that a commit hook reformatted are still their writer's when they are found in the commit."""
     weave, step = look.weave, look.step
@@ -6176,7 +6253,7 @@ class Survey:
 
     def __init__(self, ctx: Context, paths: dict[str, str], verify: Collection[str], moves: dict[str, File]) -> None:
         self.ctx, self.verify, self.tick = ctx, verify, ctx.ledger.state().tick
-        self.calls = {call.number: call for call in ctx.ledger.find(OpenCall, denial="")}
+        self.calls = {call.number: call for call in ctx.ledger.find(OpenCall)}
         self.scripts = [call for call in self.calls.values() if call.script and is_live(ctx, call.actor)]
         self.looks: list[Look] = []
         self.count = size = 0
@@ -6255,23 +6332,23 @@ class Survey:
             step.deliberate = step.quotes or (step.how == REPLACE and step.seen >= file.tick)
 
     def follow(self, look: Look, commits: dict[str, Content | None]) -> None:
-        take_step(look, commits)
+        catch_up_weave(look, commits)
         if is_wrongly_blamed(look):
             look.intents = []
             self.load(look)
-            take_step(look, commits)
+            catch_up_weave(look, commits)
 
     def follow_without_git(self, look: Look) -> bool:
         """Returns whether that was enough. It is for an ordinary edit: what is committed can wait until it matters."""
         self.load(look)
         file, found, position = look.file, look.weave.found, self.ctx.position(look.file.checkout)
-        is_stale = file.position != position
+        has_head_moved = file.position != position
         is_asked = file.key in self.verify or look.source or (found.actor and found.kind != PROBABLE)
-        if look.checkout and is_asked and (is_stale or self.ctx.is_command or not file.verified):
+        if look.checkout and is_asked and (has_head_moved or self.ctx.is_command or not file.verified):
             return False
-        if is_stale and (file.dirty or look.step.tick):
+        if has_head_moved and (file.dirty or look.step.tick):
             return False
-        if is_stale:  # nothing in it is at stake, so the version that is there can stand for HEAD again
+        if has_head_moved:  # nothing in it is at stake, so the version that is there can stand for HEAD again
             file.position, file.verified = position, 0
         self.follow(look, {})
         others = set(look.harmed) - {look.step.actor}
@@ -6339,7 +6416,19 @@ def new_files(ctx: Context, roots: Iterable[str]) -> dict[str, str]:
 
 MAX_STASHES = 3
 WHOLE_CALL = -1  # in place of a writer: all that an `undo` or a `restore` replaced, whoever wrote it
-IN_SILENCE = ("", "")  # a copy is kept, and neither the writer nor whoever did it gets a note
+# What a hit on a writer's lines comes to, from the mildest to the gravest: the note for that writer, and the one for
+# whoever did it. Each gets a copy.
+OUTCOMES = {
+    "copy only": ("", ""),
+    "set aside": ("set aside", ""),  # into a stash entry
+    "built on": ("built on", ""),
+    "gone": ("gone", ""),  # and no session did it
+    "restored over": ("lost", ""),
+    "outside": ("", "outside"),  # the person's change was replaced unseen
+    "left": ("lost", "left"),  # an ended session's, which hears of it if it is resumed
+    "scripted over": ("lost", "blamed"),
+    "destroyed": ("lost", "destroyed"),
+}
 
 
 def stash_holding(ctx: Context, looks: Iterable[Look]) -> dict[Look, str]:
@@ -6362,32 +6451,34 @@ def has_lost_lines(content: Content, look: Look) -> bool:
     return bool(lost) and lost <= set(map(essence, lines_of(content[1])))
 
 
-def notes_for(ctx: Context, look: Look, writer: int, is_stashed: bool) -> tuple[str, str] | None:
-    """The note for the writer whose lines a step hit, and the one for whoever did it. None if nothing was lost."""
-    step, pieces = look.step, look.harmed[writer]
-    has_seen = all(piece.undid and step.has_seen(piece.undid) for piece in pieces)
+def outcome_of(ctx: Context, look: Look, writer: int, is_stashed: bool) -> str:
+    """A key of OUTCOMES, or "" if the lines were the step's to change."""
+    step, hit = look.step, [piece.undid for piece in look.harmed[writer] if piece.undid]
+    has_seen = all(map(step.has_seen, hit))
     is_knowing = has_seen and step.actor and not step.removes
-    # A script's or git's text does not show which lines it hits, so even the caller's own are kept.
-    allowed = IN_SILENCE if step.how in (SCRIPT, REVERT) else None
+    # The text of a script or a git command does not show which lines it hits, so even harmless hits get a copy.
+    harmless = "copy only" if step.how in (SCRIPT, REVERT) else ""
+    if writer == step.actor == NOBODY:
+        return ""
     if writer == step.actor:
         # What changed during its own script may have been the person's doing.
-        is_doubtful = any(p.undid and p.undid.kind == SCRIPTED and p.undid.tick > step.seen for p in pieces)
-        return None if not writer else IN_SILENCE if is_doubtful and step.how == REPLACE else allowed
+        is_doubtful = any(change.kind in (SCRIPTED, PROBABLE) and change.tick > step.seen for change in hit)
+        return "copy only" if is_doubtful and step.how == REPLACE else harmless
     if writer == NOBODY and step.seen and not has_seen and step.how in (REPLACE, REMOVE):
-        return "", "outside"
+        return "outside"
     if writer == NOBODY:
-        return allowed if is_knowing or step.how == EDIT else IN_SILENCE
+        return harmless if is_knowing or step.how == EDIT else "copy only"
     if is_stashed:
-        return "set aside", ""
+        return "set aside"
     if step.actor == NOBODY:
-        return "gone", ""
+        return "gone"
     if is_knowing and writer == ctx.actor(step.actor).parent:
-        return allowed
+        return harmless
     if not is_live(ctx, writer):
-        return IN_SILENCE if is_knowing else ("lost", "left")  # it hears on the day that it is resumed
-    if is_knowing and all(piece.added_by() for piece in pieces):
-        return "built on", ""
-    return "lost", {SCRIPT: "blamed", RESTORE: ""}.get(step.how, "destroyed")
+        return "copy only" if is_knowing else "left"
+    if is_knowing and all(piece.pending_add() for piece in look.harmed[writer]):
+        return "built on"
+    return {SCRIPT: "scripted over", RESTORE: "restored over"}.get(step.how, "destroyed")
 
 
 def loss_id(ctx: Context, call: OpenCall | None, writer: int) -> str:
@@ -6404,12 +6495,12 @@ class Damage:
         self.loss = Loss(ctx.home, loss_id(ctx, look.call, writer))
         self.writer, self.doer = ctx.actor(writer), ctx.actor(look.step.actor)
         self.stash, self.checkout = stash, look.file.checkout
-        self.notes = IN_SILENCE
+        self.outcome = "copy only"
         self.files: list[tuple[File, int, dict[str, Content]]] = []
         self.too_large: list[str] = []
 
-    def add(self, look: Look, notes: tuple[str, str]) -> None:
-        self.notes = max(self.notes, notes, key=lambda notes: (bool(notes[1]), bool(notes[0])))  # the graver
+    def add(self, look: Look, outcome: str) -> None:
+        self.outcome = max(self.outcome, outcome, key=list(OUTCOMES).index)
         pieces = look.harmed.get(self.writer.id, [])
         mended = look.weave.mended(pieces, look.step) if pieces else look.before
         lines = sum(len(lines_of(piece.text)) for piece in set(pieces) - set(look.weave.strands[0]))
@@ -6421,13 +6512,13 @@ class Damage:
 
     def save(self) -> list[str]:
         cause = f"changed by {who(self.doer)}" if self.doer.id else "changed outside any session"
-        rank = BUILT_ON if self.notes[0] == "built on" else AN_ACTORS if self.writer.id else NOBODYS
+        rank = BUILT_ON if self.outcome == "built on" else AN_ACTORS if self.writer.id else NOBODYS
         return self.loss.add(cause, rank, self.files) if self.files else []
 
     def tell(self, ctx: Context) -> None:
         paths, loss = [*self.loss.paths(), *self.too_large], self.loss.id if self.loss.files else ""
         lines = counted(sum(entry["lines"] for entry in self.loss.files) + len(self.too_large), "line")
-        for kind, reader, other in zip(self.notes, (self.writer, self.doer), (self.doer, self.writer)):
+        for kind, reader, other in zip(OUTCOMES[self.outcome], (self.writer, self.doer), (self.doer, self.writer)):
             rest = f" No copy of {listed(self.too_large, reader.cwd, 3)} could be kept." if self.too_large else ""
             if kind:
                 ctx.tell(reader, kind, paths, other, lines=lines, loss="" if kind == "set aside" else loss, rest=rest)
@@ -6439,14 +6530,14 @@ def damages_in(ctx: Context, looks: Sequence[Look]) -> list[Damage]:
     damages: dict[str, Damage] = {}
     stashes = stash_holding(ctx, looks)
     for look in looks:
-        outcomes = {writer: notes_for(ctx, look, writer, look in stashes) for writer in look.harmed}
+        outcomes = {writer: outcome_of(ctx, look, writer, look in stashes) for writer in look.harmed}
         if look.step.how in (UNDO, RESTORE):
-            outcomes[WHOLE_CALL] = IN_SILENCE
-        for writer, notes in outcomes.items():
-            if notes:
+            outcomes[WHOLE_CALL] = "copy only"
+        for writer, outcome in outcomes.items():
+            if outcome:
                 name = loss_id(ctx, look.call, writer)
                 damages[name] = damages.get(name) or Damage(ctx, look, writer, stashes.get(look, ""))
-                damages[name].add(look, notes)
+                damages[name].add(look, outcome)
     return list(damages.values())
 
 
@@ -6542,7 +6633,7 @@ def record(ctx: Context, survey: Survey) -> bool:
     finally:
         for path in written:
             remove_file(path)
-    for damage in (damage for damage in damages if damage.notes != IN_SILENCE):
+    for damage in (damage for damage in damages if damage.outcome != "copy only"):
         ctx.log("lost", damage.writer, f"{listed(damage.loss.paths(), '', 3)} saved as {damage.loss.id}")
     return True
 
@@ -6553,7 +6644,7 @@ def store_weave(ctx: Context, look: Look, tick: int, is_needed: bool) -> list[st
     file, status, weave = look.file, look.status, look.weave
     # A second write within the same tick of the disk's clock would leave the same stamp, so that one is not trusted.
     is_racy = status and abs(change_time(status) - ctx.disk_time) < 10**6
-    file.stamp, file.digest = stamp_of(status) + "?" * bool(is_racy), digest_of(look.content)
+    file.stamp, file.digest = stamp_of(status) + ("?" if is_racy else ""), digest_of(look.content)
     file.tick = look.step.tick or file.tick or tick
     file.is_new = file.is_new or bool(look.content[0] and not look.before[0])
     if status and look.content[0] != LINK:
@@ -6675,7 +6766,7 @@ def record_read(ctx: Context, actor: int, path: str, tick: int, digest: str, gli
         ledger.change(Warned, {"unread": ""}, actor=actor, key=key)
 
 
-def show(ctx: Context, paths: dict[str, str], lines: range | None = None) -> None:
+def record_shown(ctx: Context, paths: dict[str, str], lines: range | None = None) -> None:
     """The caller has been shown these files, or these lines of them. It has seen a file up to the first step that
     changed something elsewhere."""
     observe(ctx, paths)
@@ -6698,7 +6789,7 @@ def record_service(ctx: Context, call: OpenCall, intent: Intent) -> None:
     if intent.how != STOP:
         confirm_claim(ctx, intent)
         return
-    for keys in (intent.key, beneath(intent.key)):
+    for keys in (intent.key, keys_under(intent.key)):
         ledger.drop(Claim, key=keys, manual=0)
     stop = Authorship(key=intent.key, actor=ctx.owner(call.actor), why=call.why, manager=intent.manager)
     stop.mark, stop.at = ledger.tick(), ctx.now
@@ -6837,7 +6928,7 @@ def same_number(ctx: Context, file: File) -> list[File]:
 
 
 def tell_of_rivals(ctx: Context, reader: Actor, rivals: Iterable[tuple[str, File, File, int]]) -> None:
-    news = (rival for rival in rivals if ctx.is_first(reader.id, rival[2].key, rival[0], rival[3]))
+    news = (rival for rival in rivals if ctx.mark_told(reader.id, rival[2].key, rival[0], rival[3]))
     for (kind, root, writer), group in grouped(news, lambda rival: (rival[0], rival[2].checkout, rival[3])).items():
         theirs = listed((os.path.basename(rival[2].path) for rival in group), "")
         paths = [rival[1].path for rival in group]
@@ -6847,7 +6938,7 @@ def tell_of_rivals(ctx: Context, reader: Actor, rivals: Iterable[tuple[str, File
 def finish_calls(ctx: Context, actor: Actor, only_written: bool = False) -> None:
     """The actor's foreground calls are over, whether they ran or were refused. With `only_written`, it has merely gone
     on to another call: that ends a file tool which has no hook of its own afterwards, once it has written."""
-    for call in ctx.ledger.find(OpenCall, actor=actor.id, denial="", background=0):
+    for call in ctx.ledger.find(OpenCall, actor=actor.id, background=0):
         if only_written and not call.unreported:
             intents = ctx.ledger.find(Intent, call=call.number) if TOOLS.get(call.tool) in FILE_HOWS else []
             if not any(intent.stamp != stamp_of(status_of(intent.path)) for intent in intents):
@@ -6868,7 +6959,7 @@ def end_subagents(ctx: Context, is_chosen: Callable[..., bool]) -> None:
 def tend_calls(ctx: Context) -> None:
     """Any actor's calls for which no end will be reported: in the background, cut off by a crash, or left unfinished
     for want of time."""
-    for call in ctx.ledger.find(OpenCall, denial=""):
+    for call in ctx.ledger.find(OpenCall):
         if call.ended or ctx.now > call.at + (ctx.settings.ttl if call.unreported else DAY):
             finish_call(ctx, call)
     intents = ctx.ledger.find(Intent, later=Between(NEVER), reads=0)
@@ -6933,7 +7024,8 @@ MAX_DENIALS = 2  # of one call for the same things. A third goes through, whatev
 
 
 class Conflict:
-    """It is remembered by its reason, `key` and `mark`."""
+    """An effect and a peer that stands in its way. It is not denied again while its reason, `key` and `mark` stay the
+    same. Each rule picks a mark that changes when the matter is new: with a new claim, new work or a new reading."""
 
     def __init__(self, effect: Effect, other: Actor, mark: int, since: float, why: str = "", rule: str = "") -> None:
         self.effect, self.other, self.mark, self.since, self.why = effect, other, mark, since, why
@@ -7082,14 +7174,14 @@ def changed_beneath(ctx: Context, folder: str) -> list[str]:
     return [f"{checkout.root}/{name}" for name in first(names, MAX_FILES) if checkout and not name.endswith("/")]
 
 
-def spread(ctx: Context, sweep: Effect) -> Iterator[Effect]:
+def expand_sweep(ctx: Context, sweep: Effect) -> Iterator[Effect]:
     """The files of a sweep that matter: those that the ledger knows, some of each claimed folder, all that a
     small folder loses, and what is uncommitted in a large one."""
     assert sweep.covers
-    known: list[Any] = [row for kind in (File, Claim) for row in ctx.ledger.find(kind, key=beneath(sweep.key))]
+    known: list[Any] = [row for kind in (File, Claim) for row in ctx.ledger.find(kind, key=keys_under(sweep.key))]
     paths = [row.path for row in known]
     folders = [row.path for row in known if isinstance(row, Claim) and row.manual and os.path.isdir(row.path)]
-    folders += [sweep.path] * bool(ctx.ledger.by_key(Claim, keys_around(sweep.key), until=Between(ctx.now)))
+    folders += [sweep.path] if ctx.ledger.by_key(Claim, keys_around(sweep.key), until=Between(ctx.now)) else []
     for folder in folders:
         inside = (f"{folder}/{name}" for name in files_beneath(folder, ctx.budget, ()))
         paths += first((path for path in inside if sweep.covers(path[len(sweep.path) + 1 :])), MAX_NAMED)
@@ -7111,14 +7203,14 @@ def service_parts(ctx: Context, whole: Effect) -> Iterator[Effect]:
     keys = [
         s.key for s in stops if is_beneath(s.key, whole.key) or (whole.key, whole.manager) == (EVERY_SERVICE, s.manager)
     ]
-    keys += [claim.key for claim in ctx.ledger.find(Claim, key=beneath(whole.key)) if whole.how in (STOP, RESTART)]
+    keys += [claim.key for claim in ctx.ledger.find(Claim, key=keys_under(whole.key)) if whole.how in (STOP, RESTART)]
     for key in keys:
         part = Effect(whole.how, key, key, whole.rule, whole.claims)
-        part.position, part.manager = whole.position, whole.manager
+        part.program_number, part.manager = whole.program_number, whole.manager
         yield part
 
 
-def picked(how: str, value: str) -> list[int]:
+def pids_for(how: str, value: str) -> list[int]:
     """The pids that a kill would reach. A pattern is searched for piece by piece, so that none can take long."""
     if how in ("pid", "port"):
         return [int(value)] if how == "pid" else listeners(value)
@@ -7136,7 +7228,7 @@ def kill_effects(ctx: Context, kills: Iterable[tuple[str, str]]) -> Iterator[Eff
     for how, value in first(dict.fromkeys(kills), SMALL_FOLDER):
         if how == "port":
             yield Effect(TOUCH, "port:" + value, "port:" + value, PROCESS)
-        for pid in picked(how, value)[:SMALL_FOLDER]:
+        for pid in pids_for(how, value)[:SMALL_FOLDER]:
             family, named = list(lineage(pid)), sessions_named_by(pid)
             hosts = ([actor for actor in sessions if actor.pid == process.pid] for process in family)
             hosted = next(filter(None, hosts), [])
@@ -7174,7 +7266,7 @@ def prepare_command(ctx: Context, plan: Plan) -> None:
     paths = [real_path(path, follow=False) for name in args.operands[1:] if (path := absolute(from_home(name), cwd))]
     present_actors(ctx)
     if verb in ("commit", "undo", "wait"):
-        take_way_on(ctx)
+        end_git_passes(ctx)
     if verb == "commit" and checkout:
         plan.publishes = True
         plan.makes.append((COMMIT, checkout.root))
@@ -7186,18 +7278,18 @@ def prepare_command(ctx: Context, plan: Plan) -> None:
             plan.add(Effect(verb, path, key_of(path), UNJUDGED))
 
 
-def take_way_on(ctx: Context) -> None:
+def end_git_passes(ctx: Context) -> None:
     """The caller has obeyed its git denials, so they no longer let anything through."""
     with ctx.ledger:
         ctx.ledger.remove(
             *(row for row in ctx.ledger.find(Warned, actor=ctx.me.id) if row.reason.partition(" ")[0] in GIT_RULES)
         )
-        ctx.ledger.drop(OpenCall, actor=ctx.me.id, repeat=Between("", "~"))
+        ctx.ledger.drop(Denial, actor=ctx.me.id)
 
 
 def overlapping(ctx: Context, key: str) -> list[Claim]:
     """The unexpired claims on this key, above it and beneath it."""
-    ranges = [keys_around(key), *[beneath(key)] * has_parts(key)]
+    ranges = [keys_around(key), *[keys_under(key)] * has_parts(key)]
     return [claim for keys in ranges for claim in ctx.ledger.find(Claim, key=keys, until=Between(ctx.now))]
 
 
@@ -7213,7 +7305,7 @@ def blockers(ctx: Context, keys: Iterable[str]) -> list[Claim]:
 def tell_holders(ctx: Context, keys: Iterable[str]) -> None:
     claims = blockers(ctx, keys)
     with ctx.ledger:
-        news = (claim for claim in claims if ctx.is_first(claim.actor, claim.key, f"waits {ctx.me.id}", claim.mark))
+        news = (claim for claim in claims if ctx.mark_told(claim.actor, claim.key, f"waits {ctx.me.id}", claim.mark))
         for holder, group in grouped(news, lambda claim: claim.actor).items():
             ctx.tell(ctx.actor(holder), "waits", [claim.path for claim in group], ctx.me)
 
@@ -7235,13 +7327,13 @@ def effects_of(ctx: Context, plan: Plan) -> list[Effect]:
         play_git(plan, open_repo)
         for sweep in plan.sweeps:
             plan.runs_script(sweep.path)  # it reaches more files than are listed
-            for effect in spread(ctx, sweep):
+            for effect in expand_sweep(ctx, sweep):
                 plan.add(effect)
     except Unchecked as error:  # the rest of the call is still judged
         plan.problems.append(str(error))
     plan.problems += [repo.git.problem for repo in repos.values() if repo.git.problem]
     if any(list(command.words[:2]) == ["worktree", "add"] for command in plan.git):
-        take_way_on(ctx)
+        end_git_passes(ctx)
     if plan.guard_command:
         prepare_command(ctx, plan)
     parts = [part for e in plan.effects.values() if e.key.startswith("service:") for part in service_parts(ctx, e)]
@@ -7261,7 +7353,7 @@ def worth_following(ctx: Context, effects: Sequence[Effect]) -> dict[str, str]:
         elif effect.claims or effect.rule == DISCARD or effect.how in (MOVE, REMOVE):
             named.append(effect)
         elif effect.rule == TAKE and (checkout := ctx.checkout(os.path.dirname(effect.path))):
-            named += [effect] * (probable_writer(ctx, effect.path, checkout.root) not in (NOBODY, ctx.me.id))
+            named += [effect] if probable_writer(ctx, effect.path, checkout.root) not in (NOBODY, ctx.me.id) else []
     by_checkout = grouped(named[:MAX_FILES], lambda effect: ctx.checkout(os.path.dirname(effect.path)))
     for checkout in filter(None, by_checkout):
         names = {checkout.name_of(effect.path): effect for effect in by_checkout[checkout]}
@@ -7338,7 +7430,11 @@ def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect],
         # Git replaces a file from a copy of its own, whatever the caller has read.
         intent.how = REVERT if effect.rule in GIT_RULES and effect.verb not in ("apply", "am", "rm") else effect.how
         intent.claims, intent.later = intent.claims or effect.claims, max(intent.later, effect.later)
-        intent.source, intent.manager, intent.last = effect.source, effect.manager, effect.position == plan.programs
+        intent.source, intent.manager, intent.last = (
+            effect.source,
+            effect.manager,
+            effect.program_number == plan.programs,
+        )
         intent.stamp, intent.shreds = stamp_of(status_of(effect.path)), effect.path in plan.shreds
         intent.quotes = effect.how == EDIT and kind in (EDIT, PATCH)
         if kind in (EDIT, REPLACE):
@@ -7350,17 +7446,17 @@ def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect],
     return [*intents.values(), *reads]
 
 
-def unheard(ctx: Context, call: Call, conflicts: Sequence[Conflict]) -> list[Conflict]:
+def unheard_of(ctx: Context, call: Call, conflicts: Sequence[Conflict]) -> list[Conflict]:
     """A denial covers the rest of its batch, since the model has not read it yet. Where no event marks the end of a
     batch, to repeat the call is the sign that it has."""
     warned = ctx.ledger.by_key(Warned, (conflict.key for conflict in conflicts), actor=ctx.me.id)
-    repeat = "\0" if ctx.me.batches or not warned else call.fingerprint()
+    repeat = call.fingerprint() if warned and not ctx.me.batches else None
     heard = {
         (conflict.reason(), conflict.key)
         for conflict in conflicts
         for row in warned.get(conflict.key, ())
         if (row.reason, row.mark) == (conflict.reason(), conflict.mark)
-        and (not row.unread or repeat in row.unread)
+        and (not row.unread or (repeat and repeat in row.unread))
         and (conflict.rule not in GIT_RULES or row.at > ctx.now - GIT_PASS)
     }
     return [conflict for conflict in conflicts if (conflict.reason(), conflict.key) not in heard]
@@ -7399,7 +7495,7 @@ def touched_lines(ctx: Context, call: Call, conflicts: Sequence[Conflict], facts
 def shortened(ctx: Context, paths: list[str]) -> list[str]:
     """Many files as their common folder, if the caller has no other work beneath that."""
     folder = os.path.commonpath(paths).replace(os.sep, "/") if len(paths) > MAX_NAMED else ""
-    is_all = folder and len(ctx.ledger.find(Work, key=beneath(key_of(folder)), actor=ctx.me.id)) == len(paths)
+    is_all = folder and len(ctx.ledger.find(Work, key=keys_under(key_of(folder)), actor=ctx.me.id)) == len(paths)
     return [folder] if is_all else paths[:SMALL_FOLDER]
 
 
@@ -7454,7 +7550,7 @@ def objections(
     for rule in (rule for rule in OBJECTIONS if rule in by_rule):
         groups = list(grouped(by_rule[rule], lambda conflict: (conflict.other.id, conflict.why)).values())
         rest = list(itertools.chain(*groups[MAX_HOLDERS:]))
-        for group in groups[:MAX_HOLDERS] + [rest] * bool(rest):
+        for group in groups[:MAX_HOLDERS] + ([rest] if rest else []):
             paths, lead = {conflict.effect.path for conflict in group}, min(group, key=lambda conflict: conflict.since)
             files = listed(paths, ctx.me.cwd, len(paths.intersection(named)))
             whose = "is not yours" if lead.other is ctx.me else f"was made by {who(lead.other)}"
@@ -7464,7 +7560,9 @@ def objections(
             )
         ways.append(way_on(ctx, call, by_rule[rule], effects, facts))
     too_large = {c.path for c in conflicts if c.effect.how in FILE_HOWS and size_of(c.path) > MAX_COPY}
-    ways += [f"{listed(too_large, ctx.me.cwd, 3)} is too large to copy, so it could not be had back."] * bool(too_large)
+    ways += (
+        [f"{listed(too_large, ctx.me.cwd, 3)} is too large to copy, so it could not be had back."] if too_large else []
+    )
     return [*lines, *dict.fromkeys(ways)]
 
 
@@ -7483,51 +7581,58 @@ def reserve(ctx: Context, opened: OpenCall, intents: Sequence[Intent], effects: 
     ledger.put(opened, *intents)
     for effect in effects:
         if effect.rule == STASH:
-            ledger.change(Stashed, {"taker": me.id, "verb": effect.manager}, key=effect.key)
+            ledger.change(Stashed, {"taker": me.id, "verb": effect.stash_verb}, key=effect.key)
     edits = (e for e in effects if e.how in (EDIT, MOVE) and e.rule == HELD and e.claims)
-    behind = [c for effect in edits for c in stale(effect, facts) if ctx.is_first(me.id, c.key, "behind", c.mark)]
+    behind = [c for effect in edits for c in stale(effect, facts) if ctx.mark_told(me.id, c.key, "behind", c.mark)]
     if behind:
         ctx.tell(me, "stale", [conflict.path for conflict in behind], behind[0].other)
 
 
 class Judgement:
-    """What the rules say of a call, given the facts. Making one takes no lock."""
+    """What the rules say of a call, given the facts: a denial, a warning, or neither."""
 
     def __init__(self, ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> None:
-        ledger, me = ctx.ledger, ctx.me
-        self.conflicts = [conflict for effect in effects for conflict in RULES[effect.rule](effect, facts)]
-        # A commit or a push is stopped by the notes that should have stopped it, and so is the rest of its batch.
+        self.ctx, self.call = ctx, call
         self.news = [note for note in waiting_notes(ctx) if note.kind in NEWS_NOTES] if plan.publishes else []
-        told = [row.mark for row in ledger.find(Warned, actor=me.id, key=NEWS) if row.unread] if plan.publishes else []
-        for mark in ([note.tick for note in self.news] or told)[:1]:
-            self.conflicts.append(Conflict(Effect(TOUCH, NEWS, NEWS, NEWS), me, mark, ctx.now))
-        self.fresh = unheard(ctx, call, self.conflicts)
-        self.denial = self.warning = self.repeat = ""
-        if not self.fresh:
-            return
-        self.repeat = checksum(ascii([call.fingerprint(), call.agent, sorted(c.key for c in self.fresh)]).encode())
-        denials = ledger.find(OpenCall, session=call.session, repeat=self.repeat, at=Between(ctx.now - GIT_PASS))
-        lines = objections(ctx, call, self.fresh, effects, facts)
-        if ledger.state().paused_for(ctx.now):
-            self.conflicts = []  # so that they are still to be heard of when the pause ends
-        elif ctx.settings.mode == "warn":
+        self.conflicts = [conflict for effect in effects for conflict in RULES[effect.rule](effect, facts)]
+        self.conflicts += self.news_conflicts() if plan.publishes else []
+        self.unheard = unheard_of(ctx, call, self.conflicts)
+        self.denial = self.warning = self.about = ""
+        self.is_paused = bool(self.unheard and ctx.ledger.state().paused_for(ctx.now))
+        if self.unheard and not self.is_paused:
+            self.object(objections(ctx, call, self.unheard, effects, facts))
+
+    def news_conflicts(self) -> list[Conflict]:
+        """A commit or a push is stopped by the notes that should have stopped it, and so is the rest of its batch."""
+        told = self.ctx.ledger.find(Warned, actor=self.ctx.me.id, key=NEWS, unread=NOT_EMPTY)
+        marks = [note.tick for note in self.news] + [row.mark for row in told]
+        return [Conflict(Effect(TOUCH, NEWS, NEWS, NEWS), self.ctx.me, mark, self.ctx.now) for mark in marks[:1]]
+
+    def object(self, lines: list[str]) -> None:
+        ctx, call = self.ctx, self.call
+        self.about = checksum(ascii([call.fingerprint(), call.agent, sorted(c.key for c in self.unheard)]).encode())
+        earlier = ctx.ledger.find(Denial, session=call.session, about=self.about, at=Between(ctx.now - GIT_PASS))
+        if ctx.settings.mode == "warn":
             self.warning = "\n".join(lines)
-        elif len(denials) < MAX_DENIALS:
+        elif len(earlier) < MAX_DENIALS:
             lines = [*lines[:1], *map(delivered, self.news), *lines[1:]] or ["See the denial before this one."]
             self.denial = "\n".join([f"Collision Guard stopped this call; nothing ran. {lines[0]}", *lines[1:], RETRY])
 
-    def record(self, ctx: Context, call: Call, opened: OpenCall) -> None:
-        ledger = ctx.ledger
+    def record(self) -> None:
+        """During a pause nothing counts as heard, so that it is still said when the pause ends."""
+        ctx, call, ledger = self.ctx, self.call, self.ctx.ledger
         if self.denial:
-            remember(ctx, self.fresh, "" if call.by_person else call.fingerprint())
+            remember(ctx, self.unheard, unread="" if call.by_person else call.fingerprint())
             ledger.remove(*self.news)
-            ledger.drop(OpenCall, repeat=Between("", "~"), at=Between(high=ctx.now - GIT_PASS))
-            names = {"session": opened.session, "id": opened.id, "actor": opened.actor, "at": opened.at}
-            ledger.put(OpenCall(number=ledger.tick(), denial=self.denial, repeat=self.repeat, **names))
-            return
-        remember(ctx, self.conflicts, "")
-        if self.conflicts:
-            ledger.drop(OpenCall, actor=ctx.me.id, repeat=Between("", "~"))
+            ledger.drop(Denial, at=Between(high=ctx.now - GIT_PASS))
+            ledger.put(
+                Denial(
+                    session=call.session, id=call.id, at=ctx.now, actor=ctx.me.id, about=self.about, text=self.denial
+                )
+            )
+        elif self.conflicts and not self.is_paused:
+            remember(ctx, self.conflicts, unread="")
+            ledger.drop(Denial, actor=ctx.me.id)
         if self.warning:
             ctx.tell(ctx.me, "warned", text=self.warning)
 
@@ -7545,14 +7650,15 @@ def check(ctx: Context, call: Call, plan: Plan) -> str:
         facts = Facts(ctx, effects, sees_reads=not is_blind(call, ctx.me))
         judgement, intents = Judgement(ctx, call, plan, effects, facts), intents_for(ctx, call, plan, effects, facts)
         with ledger:
-            if twin := call.id and ledger.one(OpenCall, session=call.session, id=call.id):
-                return twin.denial  # the same call came through another door
+            denied, passed = (ledger.one(kind, session=call.session, id=call.id) for kind in (Denial, OpenCall))
+            if call.id and (denied or passed):  # the same call came through another door
+                return denied.text if isinstance(denied, Denial) else ""
             if tries_left and not facts.still_hold(ledger):
                 continue  # another call has won a race
-            judgement.record(ctx, call, opened)
+            judgement.record()
             if not judgement.denial:
                 reserve(ctx, opened, intents, effects, facts)
-            ledger.afterwards += [quiet_marker(ctx, ctx.me)] * (call.door != "server")
+            ledger.afterwards += [quiet_marker(ctx, ctx.me)] if call.door != "server" else []
         break
     if effects:
         kind = "deny" if judgement.denial else "override" if judgement.conflicts else "pass"
@@ -7592,7 +7698,7 @@ def on_begin(ctx: Context, call: Call) -> Verdict:
         if earlier_briefing and (call.source != "compact" or earlier_briefing.at > ctx.now - MAX_WAIT):
             return Verdict()
         ledger.put(Warned(actor=me.id, key=call.source, reason=BEGIN, mark=me.pid, at=ctx.now))
-        return Verdict(notes=lines + succeed_crashed(ctx))
+        return Verdict(notes=lines + inherit_from_crashed(ctx))
 
 
 def holdings(ctx: Context) -> list[str]:
@@ -7609,7 +7715,7 @@ def holdings(ctx: Context) -> list[str]:
             files, why = listed((claim.path for claim in claims), me.cwd, 5), max(claim.why for claim in claims)
             lines.append(sentence(NOTES["holds"], peer, why, files=files))
     more = len(lines) - MAX_BRIEFED
-    return lines[:MAX_BRIEFED] + [sentence(NOTES["more"], count=more)] * (more > 0)
+    return lines[:MAX_BRIEFED] + ([sentence(NOTES["more"], count=more)] if more > 0 else [])
 
 
 def repository_of(ctx: Context, actor: Actor) -> str:
@@ -7617,7 +7723,7 @@ def repository_of(ctx: Context, actor: Actor) -> str:
     return checkout.common if checkout else actor.cwd
 
 
-def succeed_crashed(ctx: Context) -> list[str]:
+def inherit_from_crashed(ctx: Context) -> list[str]:
     """Takes the messages of the sessions that crashed in the caller's folder, and says what they were on."""
     me, lines = ctx.me, []
     crashed = ctx.ledger.find(Actor, fate="crashed", agent="", at=Between(ctx.now - DAY))
@@ -7654,8 +7760,8 @@ def on_after(ctx: Context, call: Call) -> Verdict:
     if TOOLS.get(call.tool) == READ and not call.failed:
         start, count = (value if type(value) is int else 0 for value in map(call.input.get, ("offset", "limit")))
         lines = range(start or 1, (start or 1) + (count or MB)) if start or count else None
-        show(ctx, plan_of(call, ctx.settings, ctx.budget).reads, lines)
-    if opened := ctx.ledger.one(OpenCall, session=call.session, id=call.id or call.fingerprint(), denial=""):
+        record_shown(ctx, plan_of(call, ctx.settings, ctx.budget).reads, lines)
+    if opened := ctx.ledger.one(OpenCall, session=call.session, id=call.id or call.fingerprint()):
         if call.detached and not opened.background:
             detach(ctx, call, opened)
         finish_call(ctx, opened, reported=True, failed=call.failed)
@@ -7664,7 +7770,7 @@ def on_after(ctx: Context, call: Call) -> Verdict:
         end_subagents(ctx, lambda child: child.agent in (name, call.task) or child.nickname == name)
     elif call.tool == DELEGATE and name and call.task:
         known = ctx.ledger.one(Actor, session=call.session, agent=call.task)
-        child = known or arrive(ctx, call, checked_id(call.task))
+        child = known or find_caller(ctx, call, checked_id(call.task))
         with ctx.ledger:
             ctx.ledger.update(child, nickname=name)
     return Verdict()
@@ -7689,13 +7795,13 @@ def on_prompt(ctx: Context, call: Call) -> Verdict:
         name, start, end = re.findall(r"^(.*?)(?:#L(\d{1,7})(?:-(\d{1,7}))?)?[,.;:!?)]*$", in_quotes or bare)[0]
         plan, path = Plan(ctx.settings, ctx.budget), absolute(from_home(name), call.cwd)
         plan.add_file(READ, path if os.path.isfile(path) else "")
-        show(ctx, plan.reads, range(int(start), int(end or start) + 1) if start else None)
+        record_shown(ctx, plan.reads, range(int(start), int(end or start) + 1) if start else None)
     return Verdict()
 
 
 def on_batch(ctx: Context, _call: Call) -> Verdict:
     """The model is about to read everything that its calls were answered."""
-    if unread := ctx.ledger.find(Warned, actor=ctx.me.id, unread=Between("", "~")):
+    if unread := ctx.ledger.find(Warned, actor=ctx.me.id, unread=NOT_EMPTY):
         with ctx.ledger:
             for row in unread:
                 ctx.ledger.update(row, unread="")
@@ -7720,7 +7826,7 @@ EVENTS = {
 }  # fmt: skip
 
 
-def watch(ctx: Context, everything_too: bool) -> None:
+def watch_own_work(ctx: Context, everything_too: bool) -> None:
     """Looks for changes to the caller's work. While a script runs there, its end will do that, and see no file half
     written."""
     changed = look_over(ctx, None, ctx.me.id, -1 if everything_too else WATCHED)
@@ -7769,8 +7875,8 @@ def awaits_event(ctx: Context) -> bool:
     """Whether an actor of the caller's process has a note to hear, a denial to read or a call to finish."""
     actors = ctx.ledger.find(Actor, most=MAX_VARIABLES, fate="", pid=ctx.me.pid)
     numbers, find = [actor.id for actor in actors], ctx.ledger.one
-    waiting = find(Note, actor=numbers) or find(Warned, actor=numbers, unread=Between("", "~"))
-    return bool(waiting or find(OpenCall, actor=numbers, denial="", background=0) or not all(a.batches for a in actors))
+    waiting = find(Note, actor=numbers) or find(Warned, actor=numbers, unread=NOT_EMPTY)
+    return bool(waiting or find(OpenCall, actor=numbers, background=0) or not all(a.batches for a in actors))
 
 
 def mark_quiet(ctx: Context) -> None:
@@ -7825,11 +7931,11 @@ def is_last_event(ctx: Context, call: Call) -> bool:
 
 def handle(ctx: Context, call: Call) -> Verdict:
     ctx.disk_time = touch(f"{ctx.home}/ran/{call.host} {call.door} {call.event}")
-    ctx.me = arrive(ctx, call, call.agent)
+    ctx.me = find_caller(ctx, call, call.agent)
     ctx.actors[ctx.me.id] = ctx.me
     if ctx.me.fate:
         return Verdict()
-    locate(ctx, call)
+    update_location(ctx, call)
     verdict = EVENTS[call.event](ctx, call)
     if verdict.denial or ctx.me.fate or call.event == END:
         return verdict  # notes wait: a host may drop them beside a denial
@@ -7837,7 +7943,7 @@ def handle(ctx: Context, call: Call) -> Verdict:
     try:
         if may_be_last:
             tend_calls(ctx)
-            watch(ctx, everything_too=call.event in (BEGIN, PROMPT))
+            watch_own_work(ctx, everything_too=call.event in (BEGIN, PROMPT))
             tend_stashes(ctx)
             notice_endings(ctx)
             upkeep(ctx)
@@ -7910,7 +8016,7 @@ def call_from(payload: dict[str, Any], host: str) -> Call | None:
     call.hears, call.by_person = name in HOSTS[host].hears.split(), name == "PreSkillShellCommand"
     call.source, call.prompt = (
         text_in(payload, "source", "reason")[:20],
-        text_in(payload, "prompt") * (host == "claude"),
+        text_in(payload, "prompt") if host == "claude" else "",
     )
     call.failed = name.endswith("Failure")
     given, response = payload.get("tool_input"), payload.get("tool_response") or payload  # the server gets it flattened
@@ -7944,11 +8050,11 @@ def reply_for(host: str, event_name: str, verdict: Verdict) -> str:
     """A call that passes gets no permission decision, so the host's own permission rules still apply."""
     if verdict.denial and host == "gemini":
         return json.dumps({"decision": "block", "reason": verdict.denial})
-    context = "\n".join(["Collision Guard:", *verdict.notes]) * bool(verdict.notes)
+    context = "\n".join(["Collision Guard:", *verdict.notes]) if verdict.notes else ""
     inner = {
-        "permissionDecision": "deny" * bool(verdict.denial),
+        "permissionDecision": "deny" if verdict.denial else "",
         "permissionDecisionReason": verdict.denial,
-        "additionalContext": context or verdict.denial * (host == "codex"),  # Codex may drop a denial's reason
+        "additionalContext": context or (verdict.denial if host == "codex" else ""),  # Codex may drop a denial's reason
     }
     inner = {name: text for name, text in inner.items() if text}
     outer = {  # one key that Codex does not know would let a denied write through
@@ -8001,7 +8107,7 @@ class Door:
                 self.ledger.close()
 
     def handle(self, call: Call, ctx: Context) -> Verdict:
-        call.door, call.pid = self.name, self.pid * (call.host == "claude")
+        call.door, call.pid = self.name, self.pid if call.host == "claude" else 0
         verdict = handle(ctx, call)
         self.pid = ctx.me.pid if call.pid and not ctx.me.fate else self.pid  # the session's own row knows it best
         return verdict
@@ -8046,13 +8152,15 @@ def hook_handler(host: str, file: str, event: str = "", reads: bool = False) -> 
     the project, for which the command must work in every clone and on every system."""
     handler: dict[str, Any] = {"type": "command", "timeout": 10_000 if host == "gemini" else 3 if event == END else 10}
     python, path = shell_word(sys.executable), shell_word(file)
-    quiet = f"{QUIET_TEST} || " * (host == "claude" and event in (AFTER, BATCH) and not reads)
+    quiet = f"{QUIET_TEST} || " if host == "claude" and event in (AFTER, BATCH) and not reads else ""
     if not os.path.isabs(file):
         top = "$(git rev-parse --show-toplevel)" if host == "codex" else "$CLAUDE_PROJECT_DIR"
         python, path = '"${COLLISION_GUARD_PYTHON:-python3}"', f'"{top}/{file}"'
     words = f'-IS -c "{HOOK_CODE}" hook {host} '
     is_there = f"[ -f {path} ] && command -v {python} >/dev/null"
-    alert = f'{is_there} || echo "{{\\"systemMessage\\": \\"{GONE}\\"}}"; ' * (event == BEGIN and host != "codex")
+    alert = (
+        f'{is_there} || echo "{{\\"systemMessage\\": \\"{GONE}\\"}}"; ' if event == BEGIN and host != "codex" else ""
+    )
     if not os.path.isabs(file):
         command = in_any_shell(
             f"{alert}{quiet}{python} {words}{path} 2>/dev/null", words + path.replace("$C", "$env:C", 1), alert and GONE
@@ -8191,7 +8299,7 @@ def with_comments(old_text: str, hooks: str, indent: str) -> str:
                 f"{text}\n{indent}" for text in re.findall(STRING_OR_COMMENT, old_text[found.start() : end]) if text
             )
             return f'{old_text[: found.start()]}{kept}"hooks": {hooks}{old_text[end:]}'
-    start, comma = plain.find("{") + 1, "," * ('"' in plain)
+    start, comma = plain.find("{") + 1, "," if '"' in plain else ""
     return (
         f'{old_text[:start]}\n{indent}"hooks": {hooks}{comma}{old_text[start:]}'
         if start
@@ -8449,7 +8557,7 @@ class Request:
 
     def __init__(self, given: dict[str, Any], cwd: str, settings: Settings) -> None:
         self.given, self.cwd, self.settings = given, cwd, settings
-        self.asks = ""  # the checksum of a command line, or the call id of a tool
+        self.call_key = ""  # the checksum of a command line, or the call id of a tool
         self.pid = 0  # of the host, when its server is asked
         self.call: OpenCall | None = None  # the tool call that it runs in
         # These are about a session's lines, so the session must have been there.
@@ -8504,7 +8612,9 @@ def named_actor(ctx: Context, name: str, subagents_too: bool = False) -> Actor |
     """A running one before one that has stopped. An idle teammate looks like a stopped subagent."""
     for actor in sorted(ctx.find_actors(), key=lambda actor: (bool(actor.fate), -actor.at)):
         actor.name = actor.name if actor.agent else card_name(actor) or actor.name
-        names = [actor.nickname] * subagents_too if actor.agent else [actor.session, actor.alias, name_of(actor)]
+        names = (
+            ([actor.nickname] if subagents_too else []) if actor.agent else [actor.session, actor.alias, name_of(actor)]
+        )
         if name and name in names:
             return actor
     return None
@@ -8550,8 +8660,8 @@ def identify(ctx: Context, request: Request) -> tuple[Call, str]:
 
 def asking_call(ctx: Context, request: Request, call: Call) -> OpenCall | None:
     """The session's running call that is this very command. Its environment names no subagent, but its hook knew."""
-    calls = ctx.ledger.find(OpenCall, newest="number", session=call.session, denial="")
-    calls = [opened for opened in calls if request.asks and request.asks in (opened.command, opened.id)]
+    calls = ctx.ledger.find(OpenCall, newest="number", session=call.session)
+    calls = [opened for opened in calls if request.call_key and request.call_key in (opened.command, opened.id)]
     # An argument that the hook could not work out, such as a variable, leaves it to be known as the only one.
     calls = calls or [
         opened for opened in ctx.ledger.find(OpenCall, session=call.session, background=0) if opened.command
@@ -8566,21 +8676,21 @@ def caller(ctx: Context, request: Request) -> Actor:
         raise Refusal(f"no session is named {quoted(call.session)}; status shows who is there")
     known = ctx.ledger.find(Actor, newest="id", session=call.session, agent=call.agent) if request.needs_session else []
     ended = known[0] if known and known[0].fate and not known[0].heir and source == "--session" else None  # stays ended
-    ctx.me = ctx.actor(request.call.actor) if request.call else ended or arrive(ctx, call, call.agent)
+    ctx.me = ctx.actor(request.call.actor) if request.call else ended or find_caller(ctx, call, call.agent)
     ctx.actors[ctx.me.id] = ctx.me
     if not ctx.me.fate:
         call.cwd = ctx.me.cwd if ctx.me.cwd and host_row(call.host).title else request.cwd
-        locate(ctx, call)
+        update_location(ctx, call)
     request.cwd = ctx.me.cwd if request.pid else request.cwd
     return ctx.me
 
 
-def on_ledger(command: Callable[[Context, Request], T], reads_only: bool = False) -> Callable[[Request], T]:
-    """With `reads_only`, the command also works where the state folder is read-only, on a copy of the ledger."""
+def on_ledger(command: Callable[[Context, Request], T], works_read_only: bool = False) -> Callable[[Request], T]:
+    """With `works_read_only`, the command also works where the state folder is read-only, on a copy of the ledger."""
 
     def run(request: Request) -> T:
         home = request.settings.home
-        ledger = Ledger(home, read_only=reads_only and not is_writable(home))
+        ledger = Ledger(home, read_only=works_read_only and not is_writable(home))
 
         def work(ctx: Context) -> T:
             ctx.is_command, ctx.disk_time = True, 0 if ledger.read_only else touch(home + "/ran/command")
@@ -8915,7 +9025,7 @@ def wait_command(request: Request) -> str:
     keys, deadline = request.resources(), time.monotonic() + request.seconds(10 * MINUTE)
     if not keys:
         raise Refusal("name a file, a folder or a KIND:NAME key to wait for")
-    while text := on_ledger(holders, reads_only=True)(request):
+    while text := on_ledger(holders, works_read_only=True)(request):
         if time.monotonic() > deadline:
             raise Refusal(f"the time is up. {text}")
         time.sleep(0.25)
@@ -9019,12 +9129,12 @@ class Rewriting:
             self.problem = f"could not replace {listed(self.failed, self.request.cwd, 3)}: {error.strerror}"
 
     def report(self, did: str, or_else: str, problem: str) -> str:
-        lines = [f"{did} {listed(self.done, self.request.cwd)}."] * bool(self.done)
+        lines = [f"{did} {listed(self.done, self.request.cwd)}."] if self.done else []
         if self.done and self.is_saved:
             lines.append(
                 f"What it replaced is saved: {guard_command()} restore {loss_id(self.ctx, self.call, WHOLE_CALL)}"
             )
-        return report(lines or [or_else] * (not (self.problem or problem)), self.problem or problem)
+        return report(lines or ([] if self.problem or problem else [or_else]), self.problem or problem)
 
 
 def report(lines: Iterable[str], problem: str) -> str:
@@ -9083,8 +9193,8 @@ class Share:
             chosen = own
         if self.named:
             chosen = own | {c for c in changes | {STRAY} if c.actor == NOBODY or not is_live(self.ctx, c.actor)}
-        chosen |= {change for change in weave.beneath(chosen) if change.actor == me.parent != NOBODY}
-        missing = {change.actor for change in weave.beneath(chosen)}
+        chosen |= {change for change in weave.prerequisites(chosen) if change.actor == me.parent != NOBODY}
+        missing = {change.actor for change in weave.prerequisites(chosen)}
         peers = [actor for actor in missing - {NOBODY, me.id} if is_live(self.ctx, actor)]
         # A few lines of a file that the person made are no file. Two live sessions may commit theirs in any order.
         makers = uncommitted_in(weave.strands[0]) - chosen if chosen and not weave.content("head")[0] else ()
@@ -9127,7 +9237,7 @@ def diff_command(ctx: Context, request: Request) -> str | bytes:
     me, share, changes = caller(ctx, request), Share(ctx, request), {}
     for name, weave in sorted(share.weaves.items()):
         own = {change for change in share.chosen[name] if change.actor == me.id}
-        under = weave.beneath(own)  # where it built on a peer's lines, those are the old ones
+        under = weave.prerequisites(own)  # where it built on a peer's lines, those are the old ones
         if (old := weave.with_work(under)) != (new := weave.with_work(own | under)):
             changes[name] = old, new
     for why, paths in share.left_out.items():
@@ -9306,12 +9416,13 @@ class Committer:
             tree = scratch.must("write-tree") if self.has_hooks else ""
             if self.head() != self.base:
                 raise Outdated
-            options = ["-c", f"core.excludesFile={scratch.folder}/.ignore"] * self.has_hooks
+            options = ["-c", f"core.excludesFile={scratch.folder}/.ignore"] if self.has_hooks else []
             code, output = scratch.run(
                 *options, "commit", "-F", scratch.folder + "/.message", real_tree=not self.has_hooks
             )
-            if self.head() != self.base if code else self.take_back_if_misplaced():
-                raise Outdated  # a plain `git commit` has landed meanwhile
+            was_overtaken = (self.head() != self.base) if code else self.take_back_if_misplaced()
+            if was_overtaken:  # by a plain `git commit`, so the whole command starts again
+                raise Outdated
             has_landed = not code
         finally:
             if not has_landed:
@@ -9377,14 +9488,15 @@ def share_to_commit(ctx: Context, request: Request, checkout: Checkout) -> Share
         raise Refusal(
             f"nothing was committed: {listed(unmerged, request.cwd)} has a conflict. Resolve it, and git add it."
         )
-    for peer, paths in share.built_on.items():
+    if share.built_on:
+        peer, paths = min(share.built_on.items())
         files, words = listed(paths, request.cwd), operands(paths[:MAX_NAMED], request.cwd)
         raise Refusal(
             f"nothing was committed: in {files} you changed uncommitted lines of {who(ctx.actor(peer))}, which must be "
             f"committed first. Ask for that, then: {guard_command()} wait {words}"
         )
     if not share.contents:
-        hint = ". To commit a session's, give --session NAME" * (ctx.me.host == PERSON)
+        hint = ". To commit a session's, give --session NAME" if ctx.me.host == PERSON else ""
         report(share.remarks(request.cwd), f"{who(ctx.me)} has no uncommitted lines here{hint}")
     return share
 
@@ -9446,7 +9558,7 @@ def commit_command(request: Request) -> str:
         raise Refusal("the message is empty")
     handle = lock_checkout(checkout_for(request))
     try:
-        return on_ledger(lambda ctx, _: commit_own(ctx, request, message), reads_only=True)(request)
+        return on_ledger(lambda ctx, _: commit_own(ctx, request, message), works_read_only=True)(request)
     finally:
         os.close(handle)
 
@@ -9483,7 +9595,7 @@ def undo_command(ctx: Context, request: Request) -> str:
         wanted = weave.without_work(me.id, probable_too=path in named)  # which may be the person's
         if wanted != weave.content():
             changes[path] = weave.content(), wanted
-        if any(piece.born.actor == me.id and piece.added_by() and not piece.here for piece in weave.pieces()):
+        if any(piece.born.actor == me.id and piece.pending_add() and not piece.here for piece in weave.pieces()):
             built_on.append(path)
     rewriting = Rewriting(ctx, request, UNDO, changes)
     rewriting.insist_on_saving()
@@ -9492,7 +9604,9 @@ def undo_command(ctx: Context, request: Request) -> str:
         if checkout:
             take_out_of_index(ctx, checkout, {path: changes[path] for path in paths})
     problem = f"in {listed(built_on, request.cwd)} a peer has built on lines of yours, and those were left alone"
-    return rewriting.report("Undid your changes to", "You have no uncommitted changes there.", problem * bool(built_on))
+    return rewriting.report(
+        "Undid your changes to", "You have no uncommitted changes there.", problem if built_on else ""
+    )
 
 
 def losses_text(ctx: Context, request: Request) -> str:
@@ -9554,12 +9668,12 @@ def restore_command(request: Request) -> str:
         return restore_loss(ctx, request, loss) if name else losses_text(ctx, request)
 
     try:
-        on_ledger(lambda ctx, _: None, reads_only=True)(request)
+        on_ledger(lambda ctx, _: None, works_read_only=True)(request)
     except Refusal:
         ledger = Ledger(request.settings.home, read_only=True)
         ledger.path = ""
         return with_ledger(request.settings, ledger, Budget(HOUR), lambda ctx: run(ctx, request))
-    return on_ledger(run, reads_only=True)(request)
+    return on_ledger(run, works_read_only=True)(request)
 
 
 def forget_command(ctx: Context, request: Request) -> str:
@@ -9608,8 +9722,8 @@ def explain_command(request: Request) -> str:
         return repos.setdefault(checkout.root, Repo(Git(checkout, plan.budget), plan, [])) if checkout else None
 
     play_git(plan, open_repo)
-    for problem in plan.problems:
-        raise Refusal(f"a part of it cannot be read, and would pass unchecked: {problem}")
+    if plan.problems:
+        raise Refusal(f"a part of it cannot be read, and would pass unchecked: {plan.problems[0]}")
     cwd = real_path(request.cwd)
     rows = [(READ, path, "") for path in plan.reads.values()]
     for effect in plan.effects.values():
@@ -9639,7 +9753,7 @@ WIRING_ARGUMENTS = (
     ("--print", FLAG, "print the JSON and change nothing"),
 )
 COMMANDS: dict[str, tuple[Callable[[Request], str | bytes], str, Sequence[tuple[str, str, str]]]] = {
-    "status": (on_ledger(status_command, reads_only=True), "show which sessions are at work and what each one holds", (
+    "status": (on_ledger(status_command, works_read_only=True), "show the sessions at work and what each holds", (
         ("--all", FLAG, "every claim, and every session of the last 7 days"),
         ("--json", FLAG, "as JSON"),
         ("--line", FLAG, "as one line, for a status line"),
@@ -9663,7 +9777,7 @@ COMMANDS: dict[str, tuple[Callable[[Request], str | bytes], str, Sequence[tuple[
         ("keys", MANY, KEYS_HELP),
         ("--for", VALUE, "how long at most; 10 minutes if not given"),
     )),
-    "diff": (on_ledger(diff_command, reads_only=True), "show your own uncommitted changes, as a patch against HEAD", (
+    "diff": (on_ledger(diff_command, works_read_only=True), "show your own uncommitted changes as a patch", (
         ("paths", MANY, "only in these files or folders"),
         ("--stat", FLAG, "only count the lines"),
     )),
@@ -9672,7 +9786,7 @@ COMMANDS: dict[str, tuple[Callable[[Request], str | bytes], str, Sequence[tuple[
         ("-m --message", VALUES, "the message"),
         ("-F --file", VALUE, "a file that holds the message, or - for standard input"),
     )),
-    "undo": (on_ledger(undo_command, reads_only=True), "take back your own uncommitted lines, and leave the rest", (
+    "undo": (on_ledger(undo_command, works_read_only=True), "take back your own uncommitted lines alone", (
         ("paths", MANY, "files or folders"),
     )),
     "restore": (restore_command, "bring lost work back, or list what can be", (
@@ -9811,7 +9925,7 @@ class Server(Door):
             run, _, arguments = COMMANDS[params["name"]]
             given = {name.lstrip("-"): params.get("arguments", {}).get(name.lstrip("-")) for name, _, _ in arguments}
             request = Request(given, absolute(os.getcwd(), ""), self.settings)
-            request.pid, request.asks = self.pid, text_in(params.get("_meta"), "claudecode/toolUseId")
+            request.pid, request.call_key = self.pid, text_in(params.get("_meta"), "claudecode/toolUseId")
             return {"content": [{"type": "text", "text": run(request)}]}
         except Exception as error:
             if not isinstance(error, Refusal):
@@ -9910,7 +10024,7 @@ def main() -> int:
         signal.signal(getattr(signal, name), signal.default_int_handler)
     try:
         request = Request(given, absolute(os.getcwd(), ""), Settings())
-        request.asks = checksum(json.dumps(words).encode())
+        request.call_key = checksum(json.dumps(words).encode())
         request.colour = os.isatty(1) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         emit(COMMANDS[given["run"]][0](request))
     except BrokenPipeError:  # as under `| head`
