@@ -315,6 +315,7 @@ def test_macos_ps_output(line, expected):
     assert (process and (process.parent, process.name, process.birth)) == expected
 
 
+@needs_posix
 @pytest.mark.skipif(not os.path.exists("/bin/ps"), reason="needs /bin/ps")
 def test_macos_liveness_with_this_systems_own_ps(macos, monkeypatch):
     output_of = guard.output_of

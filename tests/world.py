@@ -1,12 +1,16 @@
 """A scratch machine with stand-in sessions that talk to the real guard through its real doors."""
 
+import ctypes
 import itertools
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
+import unittest
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
@@ -17,6 +21,7 @@ BASH = shutil.which("bash") or "bash"
 if os.name == "nt" and shutil.which("git"):  # where a bare `bash` may be the stub for WSL
     beside_git = (folder / "bin/bash.exe" for folder in Path(shutil.which("git")).parents if folder.name != "usr")
     BASH = str(next((path for path in beside_git if path.is_file()), BASH))
+WINE = os.name == "nt" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 LINES = "".join(f"line {number:02}\n" for number in range(40))
 
 # The guard's own entry point, under a clock that a test can move.
@@ -33,6 +38,26 @@ sys.exit(collision_guard.main())
 """
 # Stands for the host's process: the parent of the resident server, and the pid that the guard probes.
 HOST = "import subprocess, sys; subprocess.call(sys.argv[1:]) if sys.argv[1:] else sys.stdin.read()"
+
+
+class NoBash(os.PathLike):
+    """Skips the test that tries to start it."""
+
+    def __fspath__(self):
+        raise unittest.SkipTest("needs Git Bash, which is not installed or cannot fork under Wine")
+
+
+if WINE or (os.name == "nt" and Path(BASH).parent.name.lower() in ("", "system32", "windowsapps")):
+    BASH = NoBash()
+
+
+def outside_wine(path):
+    """The name that Linux has for a Windows path, without the drive's colon, which would split a PATH."""
+    name_of = ctypes.cdll.kernel32.wine_get_unix_file_name
+    name_of.restype = ctypes.c_char_p
+    name = name_of(str(path)).decode().replace("/dosdevices/c:", "/drive_c").rpartition("/dosdevices/z:")[2]
+    assert ":" not in name
+    return name
 
 
 class Reply:
@@ -181,17 +206,24 @@ class World:
         for name in FILES:
             (self.root / name).parent.mkdir(parents=True, exist_ok=True)
             (self.root / name).write_bytes(LINES.encode())
-        self.sh(
-            "git init -q -b main --template= && git config user.name Dev && git config user.email dev@example.invalid"
-            " && git add . && git commit -qm start && git branch feature"
-        )
+        steps = ["git init -q -b main --template=", "git config user.name Dev"]
+        steps += ["git config user.email dev@example.invalid", "git add .", "git commit -qm start"]
+        steps += ["git branch feature"]
+        if os.name == "nt":  # which may have no bash
+            for step in steps:
+                subprocess.run(step.split(), cwd=self.root, env=self.env, capture_output=True, check=True)
+        else:
+            self.sh(" && ".join(steps))
 
     def script(self, name, body):
-        (self.tools / name).write_bytes(f"#!/bin/sh\n{body}\n".encode())
+        body = self.for_linux(body) if WINE else body
+        (self.tools / name).write_bytes(f"#!/bin/{'bash' if WINE else 'sh'}\n{body}\n".encode())
         (self.tools / name).chmod(0o755)
 
     def sh(self, command, cwd=None, check=True):
         """Runs a command as the person would, outside every session."""
+        if WINE:
+            return self.sh_outside_wine(command, cwd or self.root, check)
         return subprocess.run(
             [BASH, "-c", command],
             cwd=cwd or self.root,
@@ -202,6 +234,41 @@ class World:
             encoding="utf-8",
             errors="replace",
         )
+
+    def for_linux(self, command):
+        """Respells the world's paths, and has Wine run the Windows Python."""
+        if str(self.folder) in command:
+            inside, outside = re.escape(str(self.folder)) + r"([^'\"\s]*)", outside_wine(self.folder)
+            command = re.sub(inside, lambda found: outside + found[1].replace("\\", "/"), command)
+        python = shlex.quote(sys.executable)  # which cannot start with a file for its stderr
+        return command.replace(python, f'"$WINELOADER" {python} 2> >(cat >&2)')
+
+    def sh_outside_wine(self, command, cwd, check):
+        """Git Bash cannot fork under Wine, so Linux's bash stands in for it. Its `git` is still git.exe."""
+        folder, bridge = outside_wine(self.folder), Path(tempfile.mkdtemp())
+        own = outside_wine(bridge)
+        git = f'exec "$WINELOADER" {shlex.quote(shutil.which("git"))} "${{@//"$OUTSIDE"/"$INSIDE"}}"'
+        env = {name: value for name, value in os.environ.items() if re.match("WINE(PREF|DEBUG|PATH|DLLO)", name)}
+        env.update(self.env, WINELOADER=os.environ["WINELOADER"], OUTSIDE=folder, INSIDE=self.folder.as_posix())
+        env.update(HOME=f"{folder}/home", WINEHOME=str(self.home), PATH=f"{folder}/bin:{own}:/usr/bin:/bin")
+        for name in {"TMPDIR"} & set(env):
+            env[name] = outside_wine(env[name])
+        words = ["env", "-i", *map("=".join, env.items()), "bash", "-c", self.for_linux(command)]
+        script = f"""
+            cd {shlex.quote(own)} && chmod +x git {shlex.quote(folder)}/bin/* && exec </dev/null >>out 2>>err
+            cd {shlex.quote(outside_wine(cwd))} && set -o pipefail
+            timeout 120 {shlex.join(words)} | cat
+        """
+        (bridge / "git").write_bytes(f"#!/bin/bash\n{git}\n".encode())
+        (bridge / "script").write_bytes(script.encode(errors="surrogateescape"))
+        spawn = getattr(ctypes.windll.ntdll, "__wine_unix_spawnvp")
+        code = spawn((ctypes.c_char_p * 3)(b"/bin/bash", f"{own}/script".encode(), None), True)
+        out, err = ((bridge / name).read_text(encoding="utf-8", errors="replace") for name in ("out", "err"))
+        shutil.rmtree(bridge)
+        done = subprocess.CompletedProcess(command, code, out, err)
+        if check:
+            done.check_returncode()
+        return done
 
     def command(self, *words):
         return [sys.executable, "-IS", "-c", GUARD, str(PROJECT), str(self.folder / "clock"), *map(str, words)]
