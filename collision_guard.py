@@ -545,6 +545,8 @@ def replace_file(path: str, data: bytes, mode: int = 0o600, durable: bool = True
 
 def remove_file(path: str) -> None:
     try:
+        if WINDOWS:  # which cannot remove a read-only file
+            os.chmod(path, 0o600)
         os.unlink(path)
     except OSError:  # it is gone already, or Windows has it open and upkeep will try again
         pass
@@ -566,7 +568,8 @@ def older_than(folder: str, horizon: float) -> list[str]:
 
 
 def change_time(status: os.stat_result) -> int:
-    return status.st_mtime_ns if WINDOWS else status.st_ctime_ns
+    """Windows has no such time. A copy keeps its old time of modification there, but is created anew."""
+    return max(status.st_mtime_ns, status.st_ctime_ns) if WINDOWS else status.st_ctime_ns
 
 
 def stamp_of(status: os.stat_result | None) -> str:
@@ -4213,11 +4216,10 @@ MAX_HISTORY_SIZE = MB  # of those pieces; ones that are still someone's to commi
 class Change:
     """Some lines that one step put in the place of others."""
 
-    __slots__ = ("actor", "kind", "tick", "undone")
+    __slots__ = ("actor", "kind", "tick")
 
-    def __init__(self, actor: int, tick: int, kind: str = "", undone: int = 0) -> None:
+    def __init__(self, actor: int, tick: int, kind: str = "") -> None:
         self.actor, self.tick, self.kind = actor, tick, kind
-        self.undone = undone  # the tick of the last step that undid it
 
 
 STRAY = Change(NOBODY, FOUND)  # stands for a difference from HEAD that no change accounts for
@@ -4237,12 +4239,13 @@ class Piece:
     With `past`, they are history: their removal was committed, so they are nobody's work even if they come back.
     """
 
-    __slots__ = ("born", "died", "head", "here", "past", "safe", "text", "undid", "was")
+    __slots__ = ("born", "died", "head", "here", "past", "safe", "text", "undid", "undone", "was")
 
     def __init__(self, text: bytes, born: Change, here: bool, head: bool) -> None:
         self.text, self.born, self.here, self.head = text, born, here, head
         self.died: Change | None = None
         self.past = False
+        self.undone = 0  # the tick of the step that flipped them last, if that was a revert
         # These three are not stored. They say what the present step did.
         self.was = here  # they were in the file before it
         self.undid: Change | None = None  # the change that it hit by flipping them
@@ -4250,11 +4253,11 @@ class Piece:
 
     def with_text(self, text: bytes) -> Piece:
         piece = Piece(text, self.born, self.here, self.head)
-        piece.died, piece.past, piece.was, piece.undid, piece.safe = self.marks()[3:]
+        piece.died, piece.past, piece.undone, piece.was, piece.undid, piece.safe = self.marks()[3:]
         return piece
 
-    def marks(self) -> tuple[Change, bool, bool, Change | None, bool, bool, Change | None, bool]:
-        return self.born, self.here, self.head, self.died, self.past, self.was, self.undid, self.safe
+    def marks(self) -> tuple[Any, ...]:
+        return self.born, self.here, self.head, self.died, self.past, self.undone, self.was, self.undid, self.safe
 
     def pending_add(self) -> Change | None:
         """The uncommitted change that adds it. Lines that a peer has built on are still their writer's to commit."""
@@ -4266,10 +4269,6 @@ class Piece:
         died = None if self.here or self.past else self.died
         is_own = died and died.actor == self.born.actor and not self.head and self.born.kind != MOVED
         return None if is_own else died
-
-    def undone_change(self) -> Change | None:
-        """The change that would flip it if that were made again."""
-        return self.died if self.here else None if self.died else self.born
 
     def is_only_back(self) -> bool:
         """It is here since a change was undone, and nobody loses it if that change is made again."""
@@ -4292,6 +4291,7 @@ class Step:
         self.began = 0  # and that of its session's start
         self.is_unattended = False  # it ran in the background, so the change may as well be the person's
         self.foretold: range | None = None  # the bytes that an Edit was to replace, if more than that has changed
+        self.reverts = False  # it leaves the file as it is in HEAD
         self.removes = False  # it leaves no file
         self.quotes = False  # it is an edit that quotes the lines that it changes
         self.deliberate = False  # it knew the whole of what it changed, so it brings nobody's lines back by chance
@@ -4474,11 +4474,15 @@ def interleave(
     return going, [piece for piece, number in numbered if number >= 0], made
 
 
-def undo_changes(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -> None:
-    """As if those uncommitted changes had never been made."""
+def undo_changes(pieces: Sequence[Piece], is_chosen: Callable[[Change], bool]) -> None:
+    """As if those uncommitted changes had never been made. A removed file comes back with all that it held."""
+    is_removed = not any(piece.here for piece in pieces)
+    removals = {change.tick for change in uncommitted_in(pieces) if is_removed and is_chosen(change)}
     for piece in pieces:
         added, removed = piece.pending_add(), piece.pending_removal()
-        if added and removed and is_chosen(added) and is_chosen(removed):
+        if piece.undone in removals and not piece.died:
+            piece.flip(harms=False)
+        elif added and removed and is_chosen(added) and is_chosen(removed):
             piece.past = True  # until both are made again
         elif added and is_chosen(added):
             if piece.here:
@@ -4547,15 +4551,15 @@ def undo_reorderings(pieces: list[Piece], new: bytes, step: Step) -> None:
 def redo_exactly(pieces: list[Piece], new: bytes) -> None:
     """If `new` is the file with all that one step undid, as after `git stash pop`, no diff needs to guess at that."""
     growth = len(new) - len(text_of(pieces))
-    for tick, undone in grouped(pieces, lambda piece: getattr(piece.undone_change(), "undone", 0)).items():
+    for tick, undone in grouped(pieces, lambda piece: piece.undone).items():
         if tick and growth == sum(-len(piece.text) if piece.here else len(piece.text) for piece in undone):
             flipped = set(undone)
             if new == b"".join(piece.text for piece in pieces if piece.here != (piece in flipped)):
-                redone = {piece.undone_change() for piece in undone}
+                redone = {piece.died if piece.here else piece.born for piece in undone}
                 for piece in undone:
-                    piece.flip(harms=not piece.is_only_back())
+                    piece.flip(harms=piece.here and not (piece.head or piece.is_only_back()))
                 for piece in pieces:
-                    piece.past = piece.past and piece.died not in redone
+                    piece.past = piece.past and (piece.here or piece.died not in redone)
                 return
 
 
@@ -4661,8 +4665,7 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
         apply_splice(pieces, splice, where, step)
     coalesce(pieces)
     trace_moved_lines(pieces, step)
-    if not step.removes:
-        mark_undone(pieces)
+    mark_undone(pieces, step)
 
 
 def flip_exactly(pieces: list[Piece], new: bytes, step: Step) -> None:
@@ -4677,12 +4680,13 @@ def flip_exactly(pieces: list[Piece], new: bytes, step: Step) -> None:
         redo_exactly(pieces, new)
 
 
-def mark_undone(pieces: list[Piece]) -> None:
-    """A peer's change of which nothing is left, with nothing new in its place, was undone and not built on."""
+def mark_undone(pieces: list[Piece], step: Step) -> None:
+    """A peer's change of which nothing is left, with nothing new in its place, was undone and not built on. So is any
+    in a file that was removed."""
     hit = [piece for piece in pieces if piece.undid is piece.born and piece.pending_add()]
     standing = {p.born if p.here else p.died for p in (pieces if hit else ()) if p.here or not p.was}
     for piece in hit:
-        if standing.isdisjoint((piece.born, piece.died)):
+        if step.removes or standing.isdisjoint((piece.born, piece.died)):
             piece.died = None
 
 
@@ -4778,7 +4782,7 @@ def prune(pieces: list[Piece], found: Change) -> None:
             spare.add(piece)
     committed = [piece for piece in pieces if piece.here and piece.head and piece.born is not found]
     for piece in sorted(committed, key=lambda piece: -piece.born.tick)[MAX_HISTORY:]:
-        piece.born, piece.died = found, None
+        piece.born, piece.died, piece.undone = found, None, 0
     pieces[:] = [piece for piece in pieces if piece not in spare]
     coalesce(pieces)
 
@@ -4797,9 +4801,10 @@ class Weave:
         changes = [Change(heir_of(actor), *rest) for actor, *rest in listed_changes]
         weave = cls((b"", b""), changes[0])
         for pieces, rows in zip(weave.strands, strands):
-            for size, born, died, here, head, past in rows:
+            for size, born, died, here, head, past, undone in rows:
                 piece = Piece(data[at : at + size], changes[born], bool(here), bool(head))
-                piece.died, piece.past, at = changes[died] if died >= 0 else None, bool(past), at + size
+                piece.died, piece.past, piece.undone = changes[died] if died >= 0 else None, bool(past), undone
+                at += size
                 pieces.append(piece)
         if at != len(data):
             raise ValueError("a weave that was cut short")
@@ -4815,10 +4820,10 @@ class Weave:
         numbers: dict[Change | None, int] = {change: number for number, change in enumerate(changes)}
         numbers[None] = -1
         rows = [
-            [(len(p.text), numbers[p.born], numbers[p.died], +p.here, +p.head, +p.past) for p in s]
+            [(len(p.text), numbers[p.born], numbers[p.died], +p.here, +p.head, +p.past, p.undone) for p in s]
             for s in self.strands
         ]
-        header = json.dumps([[(c.actor, c.tick, c.kind, c.undone) for c in changes], *rows], separators=(",", ":"))
+        header = json.dumps([[(c.actor, c.tick, c.kind) for c in changes], *rows], separators=(",", ":"))
         return b"".join([header.encode(), b"\n", *(piece.text for piece in self.pieces())])
 
     def pieces(self) -> list[Piece]:
@@ -4835,10 +4840,10 @@ class Weave:
         mode, text = map(spell, self.strands)
         return mode[-6:] or (self.content()[0] or PLAIN_FILE) * bool(text), text
 
-    def is_removed_by_nobody(self) -> bool:
-        """Then what its writers had removed from it is no work of theirs, until the file is back."""
-        removers = [piece.pending_removal() or STRAY for piece in self.strands[0] if piece.head]
-        return not text_of(self.strands[0]) and any(change.actor == NOBODY for change in removers)
+    def remover(self) -> Change | None:
+        """The change that removed the file. What others had removed from it is no work of theirs until it is back."""
+        removals = (piece.pending_removal() or STRAY for piece in self.strands[0] if piece.head)
+        return None if text_of(self.strands[0]) else next(removals, None)
 
     def uncommitted(self) -> set[Change]:
         return uncommitted_in(self.pieces())
@@ -4857,7 +4862,7 @@ class Weave:
         return (under | {change for change in self.uncommitted() if chosen - {STRAY} and change.kind == MOVED}) - chosen
 
     def take_step(self, content: Content, step: Step) -> None:
-        step.removes = content[0] == NO_FILE
+        step.removes, step.reverts = content[0] == NO_FILE, content == self.content("head")
         for pieces, new in zip(self.strands, content):
             weave_in(pieces, new, step)
 
@@ -4904,7 +4909,7 @@ class Weave:
         """To take back a committed change on purpose is new work, and the step's own."""
         spared, change = set(harmed), Change(step.actor, step.tick)
         for piece in self.flipped():
-            is_stray = piece.here != piece.head and not (piece.pending_add() or piece.pending_removal())
+            is_stray = piece.undid and piece.here != piece.head and not (piece.pending_add() or piece.pending_removal())
             if is_stray and piece not in spared:
                 piece.born, piece.died = (change, None) if piece.here else (piece.born, change)
                 piece.past = False
@@ -4913,10 +4918,10 @@ class Weave:
         """Dates the changes that the step undid, and those that it brought back: one of those is new to whoever read
         the file while it was away."""
         for piece in self.flipped():
+            is_revert = step.reverts or piece.here == bool(piece.died)
+            piece.undone = step.tick if is_revert and step.how not in (RESTORE, MOVE) else 0
             if step.how == RESTORE and piece.here:
                 piece.died = None  # what destroyed it is no work that could come back
-            elif undone := piece.undone_change():
-                undone.undone = step.tick
             change = piece.born if piece.here else piece.died
             if change and change.tick != FOUND and (step.how == RESTORE or piece.here != piece.head):
                 change.tick = step.tick
@@ -4938,14 +4943,15 @@ class Weave:
     def tally(self) -> dict[int, list[int]]:
         """Of each writer's uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
         counts: dict[int, list[int]] = {}
-        for is_line, pieces in enumerate(() if self.is_removed_by_nobody() else self.strands):
+        for is_line, pieces in enumerate(self.strands):
             for piece in [piece for piece in pieces if not (piece.here and piece.head)]:
                 for side, change in (0, piece.pending_add()), (1, piece.pending_removal()):
                     if change and change.actor:
                         count = counts.setdefault(change.actor, [0, 0, 0])
                         count[side] += is_line and (piece.text.count(b"\n", 0, -1) + 1 if is_text(piece.text) else 1)
                         count[2] += change.kind != COSMETIC
-        return counts
+        remover = self.remover()
+        return {actor: count for actor, count in counts.items() if not remover or actor == remover.actor}
 
     def steps_within(self, lines: range, since: int, reader: int) -> dict[int, bool]:
         """For each later step of another actor, whether all of its changes touch these lines."""
@@ -9206,7 +9212,7 @@ class Share:
             return
         if own - chosen:
             self.left_out.setdefault(ONLY_PROBABLE, []).append(path)
-        is_lost = weave.is_removed_by_nobody() and not self.named
+        is_lost = weave.remover() not in (None, *chosen)
         if (content := weave.with_work(chosen)) != weave.content("head") and not is_lost:
             name = self.checkout.name_of(path)
             self.weaves[name], self.chosen[name], self.contents[name] = weave, chosen, content

@@ -686,8 +686,9 @@ def test_each_writer_restores_only_its_own_lines(w, pair):
 def test_both_writers_have_a_removed_file_back(w, pair):
     a, b = pair
     w.sh(f"rm {PAY}")
-    ran(take_back(a))
-    ran(take_back(b))
+    offers = {agent: restore_id(news(agent)) for agent in pair}
+    for agent, loss in offers.items():
+        ran(agent.guard("restore", loss))
     assert w.text(PAY) == BOTH and (owned(a), owned(b)) == (MINE, THEIRS)
 
 

@@ -283,7 +283,11 @@ def test_a_loss_is_kept_for_seven_days_and_then_removed(w):
     for minutes in (7 * DAY + 90, 7 * DAY + 180):
         w.later(minutes)
         news(a)
-    assert saved(w) == [] and b"precious\n" not in stored(w)
+    assert saved(w) == [] and not any((w.state / "rescue").iterdir())
+    for minutes in (28 * DAY + 90, 28 * DAY + 180):  # the weave lasts as long as the uncommitted removal is guarded
+        w.later(minutes)
+        news(a)
+    assert b"precious\n" not in stored(w)
 
 
 def test_the_copy_of_committed_work_expires_and_that_of_uncommitted_work_stays(w):
