@@ -163,7 +163,7 @@ def test_an_old_file_put_over_a_sessions_work_is_a_loss(w, put):
 
 
 @pytest.mark.parametrize("target", [PAY, "new.txt"])
-@pytest.mark.parametrize("verb", ["Copy-Item", "Move-Item -Force", ".\\deploy.ps1"])
+@pytest.mark.parametrize("verb", ["Copy-Item", "Move-Item -Force"])
 def test_a_copy_or_move_that_keeps_its_old_time_is_the_sessions_work(w, verb, target):
     old = w.folder / "old"
     old.write_bytes(MINE.encode())

@@ -247,12 +247,16 @@ class World:
         """Git Bash cannot fork under Wine, so Linux's bash stands in for it. Its `git` is still git.exe."""
         folder, bridge = outside_wine(self.folder), Path(tempfile.mkdtemp())
         own = outside_wine(bridge)
-        git = f'exec "$WINELOADER" {shlex.quote(shutil.which("git"))} "${{@//"$OUTSIDE"/"$INSIDE"}}"'
-        env = {name: value for name, value in os.environ.items() if re.match("WINE(PREF|DEBUG|PATH|DLLO)", name)}
+        git = f"""
+            cat >{own}/$$.in  # git.exe crashes on a Linux pipe
+            "$WINELOADER" {shlex.quote(shutil.which("git"))} "${{@//"$OUTSIDE"/"$INSIDE"}}" <{own}/$$.in >{own}/$$.out
+            code=$?; cat {own}/$$.out; exit $code
+        """
+        env = {name: value for name, value in os.environ.items() if re.match("WINE(PREF|DEBUG|DLLO)", name)}
         env.update(self.env, WINELOADER=os.environ["WINELOADER"], OUTSIDE=folder, INSIDE=self.folder.as_posix())
         env.update(HOME=f"{folder}/home", WINEHOME=str(self.home), PATH=f"{folder}/bin:{own}:/usr/bin:/bin")
-        for name in {"TMPDIR"} & set(env):
-            env[name] = outside_wine(env[name])
+        env["WINEPATH"] = os.environ["PATH"]  # where git.exe finds itself
+        env.pop("TMPDIR", None)  # in which Wine would look for its server
         words = ["env", "-i", *map("=".join, env.items()), "bash", "-c", self.for_linux(command)]
         script = f"""
             cd {shlex.quote(own)} && chmod +x git {shlex.quote(folder)}/bin/* && exec </dev/null >>out 2>>err
