@@ -4209,6 +4209,8 @@ NOBODY = 0  # in place of an actor: the person, or any other writer that is not 
 SCRIPTED, PROBABLE, COSMETIC, MOVED = "scripted", "probable", "cosmetic", "moved"
 FOUND = 1  # the tick of what a file held when it was first looked at
 
+MAX_FLIPS = 8  # that are remembered of a piece
+MAX_REWIND = 16  # steps that a stale copy is looked for behind, beside the version that its writer read
 MAX_HISTORY = 300  # pieces of a weave that are neither in the file nor in HEAD
 MAX_HISTORY_SIZE = MB  # of those pieces; ones that are still someone's to commit get MAX_COPY
 
@@ -4239,13 +4241,13 @@ class Piece:
     With `past`, they are history: their removal was committed, so they are nobody's work even if they come back.
     """
 
-    __slots__ = ("born", "died", "head", "here", "past", "safe", "text", "undid", "undone", "was")
+    __slots__ = ("born", "died", "flips", "head", "here", "past", "safe", "text", "undid", "was")
 
     def __init__(self, text: bytes, born: Change, here: bool, head: bool) -> None:
         self.text, self.born, self.here, self.head = text, born, here, head
         self.died: Change | None = None
         self.past = False
-        self.undone = 0  # the tick of the step that flipped them last, if that was a revert
+        self.flips: tuple[int, ...] = ()  # the ticks of the last steps that brought them or took them away
         # These three are not stored. They say what the present step did.
         self.was = here  # they were in the file before it
         self.undid: Change | None = None  # the change that it hit by flipping them
@@ -4253,11 +4255,11 @@ class Piece:
 
     def with_text(self, text: bytes) -> Piece:
         piece = Piece(text, self.born, self.here, self.head)
-        piece.died, piece.past, piece.undone, piece.was, piece.undid, piece.safe = self.marks()[3:]
+        piece.died, piece.past, piece.flips, piece.was, piece.undid, piece.safe = self.marks()[3:]
         return piece
 
     def marks(self) -> tuple[Any, ...]:
-        return self.born, self.here, self.head, self.died, self.past, self.undone, self.was, self.undid, self.safe
+        return self.born, self.here, self.head, self.died, self.past, self.flips, self.was, self.undid, self.safe
 
     def pending_add(self) -> Change | None:
         """The uncommitted change that adds it. Lines that a peer has built on are still their writer's to commit."""
@@ -4273,6 +4275,13 @@ class Piece:
     def is_only_back(self) -> bool:
         """It is here since a change was undone, and nobody loses it if that change is made again."""
         return self.died is not None and (self.head or self.died.actor == self.born.actor)
+
+    def was_here_at(self, tick: int) -> bool:
+        return self.here != (sum(flip > tick for flip in self.flips) % 2 == 1)
+
+    def record_flip(self, tick: int) -> None:
+        """Two in one step cancel out."""
+        self.flips = self.flips[:-1] if tick in self.flips else (*self.flips[1 - MAX_FLIPS :], tick)
 
     def flip(self, harms: bool = True) -> None:
         if harms and self.here == self.was and not self.undid:
@@ -4291,7 +4300,6 @@ class Step:
         self.began = 0  # and that of its session's start
         self.is_unattended = False  # it ran in the background, so the change may as well be the person's
         self.foretold: range | None = None  # the bytes that an Edit was to replace, if more than that has changed
-        self.reverts = False  # it leaves the file as it is in HEAD
         self.removes = False  # it leaves no file
         self.quotes = False  # it is an edit that quotes the lines that it changes
         self.deliberate = False  # it knew the whole of what it changed, so it brings nobody's lines back by chance
@@ -4480,7 +4488,7 @@ def undo_changes(pieces: Sequence[Piece], is_chosen: Callable[[Change], bool]) -
     removals = {change.tick for change in uncommitted_in(pieces) if is_removed and is_chosen(change)}
     for piece in pieces:
         added, removed = piece.pending_add(), piece.pending_removal()
-        if piece.undone in removals and not piece.died:
+        if removals.intersection(piece.flips[-1:]) and not piece.died:
             piece.flip(harms=False)
         elif added and removed and is_chosen(added) and is_chosen(removed):
             piece.past = True  # until both are made again
@@ -4492,10 +4500,10 @@ def undo_changes(pieces: Sequence[Piece], is_chosen: Callable[[Change], bool]) -
             piece.flip()
 
 
-def undo_forgotten(pieces: list[Piece], new: bytes, splices: Sequence[Splice], step: Step) -> bool:
-    """A stale copy lacks whole changes. A plain diff would pair their lines with look-alikes of the writer's own, so
-    they are undone first, and what then still differs is the writer's. Returns whether there were any."""
-    old, places = text_of(pieces), cut(pieces, "here", splices)
+def undo_forgotten(pieces: list[Piece], splices: Sequence[Splice], step: Step) -> bool:
+    """Undoes the unseen changes that the new text lacks, if no one version explains that. A plain diff would pair their
+    lines with look-alikes of the writer's own. Returns whether there were any."""
+    places = cut(pieces, "here", splices)
     changed = [splice for splice in splices if splice.kind == CHANGED]
     written = {essence(line) for splice in changed for line in lines_of(splice.text)}
     missing = {piece for splice in changed for piece in pieces[places[splice.start] : places[splice.end]] if piece.here}
@@ -4503,21 +4511,13 @@ def undo_forgotten(pieces: list[Piece], new: bytes, splices: Sequence[Splice], s
     for piece in pieces:
         for change in {piece.born, piece.died or piece.born}:
             members.setdefault(change, []).append(piece)
-
-    def is_back(change: Change) -> bool:
-        """Whether the copy has lines that the change removed, and that its writer cannot have known to be gone."""
-        removed = b"".join(p.text for p in members[change] if p.died is change and p.head and not (p.here or p.was))
-        is_unseen = step.how == REPLACE and not step.has_seen(change) and change.kind != COSMETIC and weight(removed)
-        return bool(is_unseen) and new.count(removed) > old.count(removed)
-
     found = False
     for change in sorted(members, key=lambda change: -change.tick):
         brought = [p for p in members[change] if p.born is change and p.here and step.may_predate(p)]
         gone = [p for p in brought if p in missing and not written.issuperset(map(essence, lines_of(p.text)))]
         lost, whole = (sum(weight(piece.text) for piece in some) for some in (gone, brought))
         # A script or a person may have worked on the present version. Then most of the change is still there.
-        is_missing = lost and (step.how == REPLACE or 2 * lost > whole)
-        if not (is_missing or is_back(change)):
+        if not lost or (step.how != REPLACE and 2 * lost <= whole):
             continue
         found = True
         for piece in members[change]:
@@ -4531,36 +4531,64 @@ def undo_forgotten(pieces: list[Piece], new: bytes, splices: Sequence[Splice], s
     return found
 
 
-def undo_reorderings(pieces: list[Piece], new: bytes, step: Step) -> None:
-    """When a stale copy puts two lines back in their old order, a diff may as well move the other one. So a step that
-    moved lines is undone if that brings the text nearer to the new one by the whole of that step."""
-
-    def distance(old: bytes, other: bytes) -> int:
-        return sum(len(lines_of(old[s.start : s.end])) + len(lines_of(s.text)) for s in differences(old, other))
-
-    unseen = (piece for piece in pieces if piece.here and not piece.head and step.may_predate(piece))
-    for tick, added in first(grouped(unseen, lambda piece: piece.born.tick).items(), MAX_HISTORY):
-        removed = {line for p in pieces if p.died and p.died.tick == tick and not p.here for line in lines_of(p.text)}
-        if any(weight(line) and line in removed for piece in added for line in lines_of(piece.text)):
-            is_chosen = functools.partial(lambda tick, change: change.tick == tick, tick)
-            present, earlier = text_of(pieces), without_work(pieces, is_chosen)
-            if distance(earlier, new) + distance(earlier, present) <= distance(present, new):
-                undo_changes(pieces, is_chosen)
+def flip_back(pieces: list[Piece], chosen: Collection[Piece]) -> None:
+    """Takes back what earlier steps did to the chosen pieces."""
+    for piece in chosen:
+        # If it is as it is only since a revert, then to flip it again hits nobody.
+        if piece.here:
+            is_reverted = piece.is_only_back() or (piece.head and piece.born.tick not in piece.flips[-1:])
+            piece.died = piece.died if is_reverted else None
+        else:
+            is_reverted = piece.past and piece.died is not None and piece.died.tick not in piece.flips[-1:]
+        piece.flip(harms=not is_reverted)
+    redone = {piece.born for piece in chosen if piece.here} | {piece.died for piece in chosen if not piece.here}
+    for piece in pieces:  # lines that were built on are so again
+        piece.past = piece.past and (piece.here or piece.died not in redone)
 
 
-def redo_exactly(pieces: list[Piece], new: bytes) -> None:
-    """If `new` is the file with all that one step undid, as after `git stash pop`, no diff needs to guess at that."""
+def take_back_one_step(pieces: list[Piece], new: bytes) -> None:
+    """If `new` is the file without one step, as after `git stash pop`, no diff needs to guess at that."""
     growth = len(new) - len(text_of(pieces))
-    for tick, undone in grouped(pieces, lambda piece: piece.undone).items():
-        if tick and growth == sum(-len(piece.text) if piece.here else len(piece.text) for piece in undone):
-            flipped = set(undone)
-            if new == b"".join(piece.text for piece in pieces if piece.here != (piece in flipped)):
-                redone = {piece.died if piece.here else piece.born for piece in undone}
-                for piece in undone:
-                    piece.flip(harms=piece.here and not (piece.head or piece.is_only_back()))
-                for piece in pieces:
-                    piece.past = piece.past and (piece.here or piece.died not in redone)
-                return
+    for last, flipped in grouped(pieces, lambda piece: piece.flips[-1:]).items():
+        if last and growth == sum(-len(piece.text) if piece.here else len(piece.text) for piece in flipped):
+            chosen = set(flipped)
+            if new == b"".join(piece.text for piece in pieces if piece.here != (piece in chosen)):
+                return flip_back(pieces, chosen)
+    return None
+
+
+def distance(old: bytes, splices: Iterable[Splice]) -> int:
+    changed = [splice for splice in splices if splice.kind == CHANGED]
+    return sum(weight(old[splice.start : splice.end] + splice.text) + 1 for splice in changed)
+
+
+def rewind(pieces: list[Piece], new: bytes, splices: Sequence[Splice], step: Step) -> bool:
+    """A stale copy is an earlier version with a few changes of its writer's. So the pieces are put as they were in the
+    version that it is nearest to, and what then still differs is the writer's. Returns whether any had to be."""
+
+    def said(some: Iterable[Piece]) -> set[bytes]:
+        return {line for piece in some for line in map(essence, lines_of(piece.text)) if weight(line)}
+
+    ticks = sorted({tick - 1 for piece in pieces for tick in piece.flips if tick > step.seen})[-MAX_REWIND:]
+    is_known = step.how == REPLACE and step.seen  # which version it was made from
+    best: set[Piece] = set()
+    least = distance(text_of(pieces), splices)
+    written = set(map(essence, lines_of(new))) if ticks and least else set()
+    for tick in [*ticks[::-1], *[step.seen] * bool(is_known)] if written else ():
+        then = [piece for piece in pieces if piece.was_here_at(tick)]
+        chosen = set(then).symmetric_difference(piece for piece in pieces if piece.here)
+        going, replaced = [piece for piece in chosen if piece.here], {piece.born for piece in chosen if piece.here}
+        coming = [piece for piece in chosen if not piece.here and piece.died not in replaced]
+        # It cannot have a line that came later, and it has those that went since, unless its writer is known to have.
+        is_read = is_known and tick == step.seen
+        if (written & said(going)) - said(then) or (not is_read and said(coming) - written):
+            continue
+        old = b"".join(piece.text for piece in then)
+        gap = distance(old, (part for splice in differences(old, new) for part in classified(old, splice)))
+        if gap < least or (is_read and not best):
+            best, least = chosen, gap
+    flip_back(pieces, best)
+    return bool(best)
 
 
 def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
@@ -4614,6 +4642,10 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
             piece.born.actor = step.actor
         piece.flip(harms=harms and not redone)
         piece.died = piece.died if redone else change
+    if going and not harms:  # earlier versions count as formatted too; Weave.renew takes this tick off again
+        history = going[-1].flips if owners else ()
+        for piece in made + back + going:
+            piece.flips = (*history, step.tick) if piece.here else (step.tick,)
 
 
 def trace_moved_lines(pieces: list[Piece], step: Step) -> None:
@@ -4656,10 +4688,10 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
         return
     flip_exactly(pieces, new, step)
     may_be_stale = step.how in (REPLACE, REVERT, SCRIPT) and not step.removes
-    if may_be_stale:
-        undo_reorderings(pieces, new, step)
     splices = splices_for(pieces, new, step)
-    if may_be_stale and undo_forgotten(pieces, new, splices, step):
+    if may_be_stale and splices and rewind(pieces, new, splices, step):
+        splices = splices_for(pieces, new, step)
+    if may_be_stale and splices and undo_forgotten(pieces, splices, step):
         splices = splices_for(pieces, new, step)
     for splice, where in regions(pieces, "here", splices):
         apply_splice(pieces, splice, where, step)
@@ -4677,7 +4709,7 @@ def flip_exactly(pieces: list[Piece], new: bytes, step: Step) -> None:
         for piece in (piece for piece in pieces if piece.here != piece.head):
             piece.flip(harms=False)
     elif not step.quotes:
-        redo_exactly(pieces, new)
+        take_back_one_step(pieces, new)
 
 
 def mark_undone(pieces: list[Piece], step: Step) -> None:
@@ -4782,7 +4814,7 @@ def prune(pieces: list[Piece], found: Change) -> None:
             spare.add(piece)
     committed = [piece for piece in pieces if piece.here and piece.head and piece.born is not found]
     for piece in sorted(committed, key=lambda piece: -piece.born.tick)[MAX_HISTORY:]:
-        piece.born, piece.died, piece.undone = found, None, 0
+        piece.born, piece.died, piece.flips = found, None, ()
     pieces[:] = [piece for piece in pieces if piece not in spare]
     coalesce(pieces)
 
@@ -4801,9 +4833,9 @@ class Weave:
         changes = [Change(heir_of(actor), *rest) for actor, *rest in listed_changes]
         weave = cls((b"", b""), changes[0])
         for pieces, rows in zip(weave.strands, strands):
-            for size, born, died, here, head, past, undone in rows:
+            for size, born, died, here, head, past, *flips in rows:
                 piece = Piece(data[at : at + size], changes[born], bool(here), bool(head))
-                piece.died, piece.past, piece.undone = changes[died] if died >= 0 else None, bool(past), undone
+                piece.died, piece.past, piece.flips = changes[died] if died >= 0 else None, bool(past), tuple(flips)
                 at += size
                 pieces.append(piece)
         if at != len(data):
@@ -4820,7 +4852,7 @@ class Weave:
         numbers: dict[Change | None, int] = {change: number for number, change in enumerate(changes)}
         numbers[None] = -1
         rows = [
-            [(len(p.text), numbers[p.born], numbers[p.died], +p.here, +p.head, +p.past, p.undone) for p in s]
+            [(len(p.text), numbers[p.born], numbers[p.died], +p.here, +p.head, +p.past, *p.flips) for p in s]
             for s in self.strands
         ]
         header = json.dumps([[(c.actor, c.tick, c.kind) for c in changes], *rows], separators=(",", ":"))
@@ -4862,7 +4894,7 @@ class Weave:
         return (under | {change for change in self.uncommitted() if chosen - {STRAY} and change.kind == MOVED}) - chosen
 
     def take_step(self, content: Content, step: Step) -> None:
-        step.removes, step.reverts = content[0] == NO_FILE, content == self.content("head")
+        step.removes = content[0] == NO_FILE
         for pieces, new in zip(self.strands, content):
             weave_in(pieces, new, step)
 
@@ -4915,12 +4947,13 @@ class Weave:
                 piece.past = False
 
     def renew(self, step: Step) -> None:
-        """Dates the changes that the step undid, and those that it brought back: one of those is new to whoever read
-        the file while it was away."""
+        """Dates what the step flipped. A change that it brought back is new to whoever read the file while that was
+        away."""
         for piece in self.flipped():
-            is_revert = step.reverts or piece.here == bool(piece.died)
-            piece.undone = step.tick if is_revert and step.how not in (RESTORE, MOVE) else 0
-            if step.how == RESTORE and piece.here:
+            piece.record_flip(step.tick)
+            piece.flips = () if step.how == MOVE else piece.flips  # its history has moved with it
+            is_own_removal = piece.head and piece.died and piece.died.actor == step.actor
+            if step.how == RESTORE and piece.here and not is_own_removal:
                 piece.died = None  # what destroyed it is no work that could come back
             change = piece.born if piece.here else piece.died
             if change and change.tick != FOUND and (step.how == RESTORE or piece.here != piece.head):
