@@ -729,6 +729,9 @@ class Checkout:
         commits = [entry[0] for entry in entries[:1]] + [entry[1] for entry in entries[:-1]]
         return [*first(dict.fromkeys(commits), MAX_VISITED), "HEAD"]
 
+    def index_stamp(self) -> str:
+        return stamp_of(status_of(self.git_dir + "/index"))
+
     def stashes(self) -> list[str]:
         """The newest first."""
         return [entry[1] for entry in reversed(log_entries(self.stash_log))]
@@ -6739,12 +6742,12 @@ def record_claims(ctx: Context, look: Look, writers: set[int], earlier: Sequence
     """A claim begins with a write, moves with its file, and ends when its work is committed or taken back. One whose
     work a peer destroyed goes on."""
     ledger, file, intent = ctx.ledger, look.file, look.intent
+    for claim in ledger.find(Claim, key=look.source.key, manual=0) if look.source else ():
+        ledger.put(Claim(**{**vars(claim), "key": file.key, "path": file.path}))
     if intent and intent.claims:
         confirm_claim(ctx, intent)
     if intent and intent.later == ONCE and (look.content[1] or not look.content[0]):
         ledger.remove(intent)  # a background command has written it, and what comes later is someone else's
-    for claim in ledger.find(Claim, key=look.source.key, manual=0) if look.source else ():
-        ledger.put(Claim(**{**vars(claim), "key": file.key, "path": file.path}))
     done = ({work.actor for work in earlier} - set(look.harmed) | {look.step.actor}) - writers - {NOBODY}
     if not writers and any(look.committed.values()):
         ledger.drop(Claim, key=file.key, manual=0, confirmed=1)
@@ -9203,6 +9206,7 @@ def checkout_for(request: Request) -> Checkout:
 class Share:
     def __init__(self, ctx: Context, request: Request) -> None:
         self.ctx, self.checkout, self.named = ctx, checkout_for(request), request.paths()
+        self.index_stamp = self.checkout.index_stamp()  # of the index that `status` describes
         self.status = ctx.git(self.checkout).status("-uall")
         self.weaves: dict[str, Weave] = {}  # by name, for each file that has a part
         self.chosen: dict[str, set[Change]] = {}  # and its changes; STRAY stands for those that nobody made
@@ -9365,13 +9369,14 @@ class Scratch:
         remove_file(f"{self.tree}/{name}")
         shutil.copy(f"{self.checkout.root}/{name}", f"{self.tree}/{name}", follow_symlinks=False)
 
-    def begin_index(self, base: str, is_staged: bool, with_files: bool) -> None:
-        """A copy of the real index keeps what git knows of each file's size and time, so that it need not read them."""
+    def begin_index(self, base: str, clean_stamp: str, with_files: bool) -> None:
+        """A copy of the real index keeps what git knows of each file's size and time, so that it need not read them.
+        It needs no reset if it still has the stamp with which it held nothing staged."""
         import shutil
 
         if os.path.exists(self.checkout.git_dir + "/index"):
             shutil.copy2(self.checkout.git_dir + "/index", self.index)
-        if is_staged or with_files:
+        if with_files or clean_stamp != self.checkout.index_stamp():
             self.must("read-tree", *(["--reset", *["-u"] * with_files, base] if base else ["--empty"]))
 
     def furnish(self, untracked: Iterable[str]) -> None:
@@ -9435,7 +9440,7 @@ class Committer:
     def prepare(self) -> None:
         share, ctx = self.share, self.share.ctx
         is_staged = any(letters[0] not in " ?" or letters[1] == "A" for letters in share.status.values())
-        self.scratch.begin_index(self.base, is_staged, self.has_hooks)
+        self.scratch.begin_index(self.base, "" if is_staged else share.index_stamp, self.has_hooks)
         if self.has_hooks:
             theirs = {
                 work.path for work in ctx.ledger.find(Work, checkout=share.checkout.root) if is_live(ctx, work.actor)

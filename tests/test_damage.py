@@ -147,7 +147,7 @@ def test_servers_follow_the_ledger_that_a_command_hook_rebuilt(rough, kind):
         "PRAGMA user_version = 1",
         "UPDATE {State} SET swept = 'text'",
         "UPDATE {Actor} SET at = NULL",
-        "UPDATE {OpenCall} SET denial = '', ended = 1, unreported = 1, makes = '[{'",
+        "UPDATE {OpenCall} SET ended = 1, unreported = 1, makes = '[{'",
         "UPDATE {File} SET weave = '[{', stamp = ''",
         "UPDATE {Work} SET path = CAST(x'ff' AS TEXT)",
     ],

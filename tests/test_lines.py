@@ -186,6 +186,8 @@ def test_a_move_changes_no_owner(w, by, command, name):
 @pytest.mark.parametrize("command", [f"cp -p ../old {PAY}", f"mv ../old {PAY}"])
 @pytest.mark.parametrize("by", ["peer", "person"])
 def test_a_copy_of_the_same_size_with_the_old_time_is_a_change(w, by, command):
+    if os.name == "nt" and command.startswith("cp"):
+        pytest.skip("Windows has no time of change that a copy cannot set; see docs/limits.md")
     a, b = w.sessions(2)
     a.swap(PAY, "line 05", "my line")
     w.sh(f"git show HEAD:{PAY} > ../old && touch -r {PAY} ../old")
@@ -786,6 +788,21 @@ def test_a_claim_ends_when_its_work_is_committed_or_taken_back(w, how):
         "checkout": lambda: a.bash("git checkout ."),
     }[how]()
     assert b.edit(PAY).silent
+
+
+def test_what_a_peer_stages_while_a_commit_is_prepared_stays_out_of_it(w, pair):
+    a, b = pair
+    b.write("theirs.py")
+    staging = (
+        "import subprocess, tempfile\n"
+        "def mkdtemp(real=tempfile.mkdtemp, **options):\n"
+        "    subprocess.check_call(['git', 'add', 'theirs.py'])\n"
+        "    return real(**options)\n"
+        "tempfile.mkdtemp = mkdtemp"
+    )
+    ran(with_setup(w, staging, a, "commit", "-m", "mine"))
+    assert w.sh("git show --format= --name-only").stdout.split() == [PAY]
+    assert w.sh("git diff --cached --name-only").stdout == "theirs.py\n"
 
 
 def test_a_claim_outlasts_a_partial_commit_and_one_made_by_hand_outlasts_any(w):
