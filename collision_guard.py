@@ -583,6 +583,8 @@ def touch(path: str) -> int:
     except FileNotFoundError:
         os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
         write_private(path, b"")
+    os.stat(path)  # Linux gives a fine-grained time to a file whose time has just been asked for
+    os.utime(path)
     return change_time(os.stat(path))
 
 
@@ -779,10 +781,10 @@ class Git:
         environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", LC_ALL="C")
         overrides = [word for text in self.overrides for word in ("-c", text) if words[0] != "config"]
         command = ["git", "-C", self.checkout.root, *overrides, *words]
+        if self.problem:
+            return b""
         try:
-            return (
-                b"" if self.problem else output_of(command, environment, self.budget.seconds() - TIME_TO_ANSWER, data)
-            )
+            return output_of(command, environment, self.budget.seconds() - TIME_TO_ANSWER, data)
         except (OSError, ValueError) as error:
             self.problem = f"git {words[0]} gave no answer ({type(error).__name__})"
             return b""
@@ -2045,9 +2047,8 @@ def wrapper(valued: str = "", skip: int = 0, folder: str = "", unless: str = "")
         while words and is_assignment(word := [(TEXT, words[0], False)]):
             assign(inner, word)
             del words[0]
-        return (
-            None if args.has(unless) else run_program(inner, (["sh"] if words[:1] == ["-c"] else []) + words, run.stdin)
-        )
+        words = ["sh", *words] if words[:1] == ["-c"] else words
+        return None if args.has(unless) else run_program(inner, words, run.stdin)
 
     return unwrap
 
@@ -2307,9 +2308,7 @@ def read_agent_patch(sh: Shell, text: str) -> None:
     """The `*** Begin Patch` format of Codex."""
     hows = {"Add File": REPLACE, "Update File": EDIT, "Delete File": REMOVE, "Move to": REPLACE}
     previous = ""
-    for verb, name in re.findall(
-        r"(?m)^[ \t]{0,99}\*\*\* (Add File|Update File|Delete File|Move to): ([^\r\n]+)", text
-    ):
+    for verb, name in re.findall(rf"(?m)^[ \t]{{0,99}}\*\*\* ({'|'.join(hows)}): ([^\r\n]+)", text):
         sh.does(hows[verb], name.strip(), follow=verb != "Delete File")
         if verb == "Move to":
             transfer(sh, MOVE, previous, name.strip())
@@ -2377,11 +2376,8 @@ def package_manager(manifest: str, locks: str = "", bare: str = "") -> Program:
         start = absolute(os.path.normpath(sh.path(args.value(folder, "."))), "")
         sh.runs_script()
         elsewhere = "-g --global --no-save --dry-run --filter -w --workspace -p --package --script --check"
-        if (
-            args.has(elsewhere + (" -F" if run.name == "pnpm" else ""))
-            or (run.verb in bare.split() and not args.operands)
-            or not start
-        ):
+        only_installs = run.verb in bare.split() and not args.operands
+        if only_installs or args.has(elsewhere + (" -F" if run.name == "pnpm" else "")) or not start:
             return
         for names in (manifest, "" if args.has("--frozen --no-package-lock") else locks):
             paths = (f"{folder}/{name}" for folder in (start, *folders_above(start)) for name in names.split())
@@ -2399,7 +2395,8 @@ PROCESSES = "\x01"  # starts a word that stands for the pids that a lookup would
 
 def find(sh: Shell, run: Run) -> Output:
     """Start folders, tests that must all hold, and one action. With anything else, what it does is observed."""
-    count = next((at for at, word in enumerate(run.words) if word.startswith(("-", "(", "!"))), len(run.words))
+    roots = list(itertools.takewhile(lambda word: not word.startswith(("-", "(", "!")), run.words))
+    count = len(roots)
     end = next((at for at, word in enumerate(run.words) if word.startswith(("-exec", "-delete", "-print"))), None)
     tests, action = " ".join(f"{word}\n" for word in run.words[count:end]), run.words[end:] if end is not None else []
     pattern = r"((?:-not|!)\n )?-(name|path|type|maxdepth)\n (.*)\n ?"
@@ -2414,13 +2411,14 @@ def find(sh: Shell, run: Run) -> Output:
 
     def holds(root: str, name: str) -> bool:
         facts = {"name": os.path.basename(name), "path": f"{root}/{name}", "type": "f"}
+        too_shallow = [str(depth) for depth in range(name.count("/") + 1)]  # values of -maxdepth that miss it
         return all(
-            bool(negated) != (matches(facts[test], value) if test in facts else str(name.count("/")) < value)
+            bool(negated) != (matches(facts[test], value) if test in facts else value not in too_shallow)
             for negated, test, value in re.findall(pattern, tests)
         )
 
     def found() -> Iterator[str]:
-        for root in (word.rstrip("/") for word in run.words[:count] or ["."]):
+        for root in (word.rstrip("/") for word in roots or ["."]):
             yield from (f"{root}/{name}" for name in files_beneath(sh.path(root), sh.budget) if holds(root, name))
 
     for path in found() if writes else ():
@@ -2487,9 +2485,8 @@ def process_picker(valued: str, kills: bool) -> Program:
     def pick(sh: Shell, run: Run) -> Output:
         args = Args([word for word in run.words if not re.fullmatch(r"-(?:SIG)?[A-Z]{3,}\d?|-\d+", word)], valued)
         if run.name in ("lsof", "fuser", "kill-port"):
-            targets = [
-                ("port", port) for port in re.findall(r"(?<![\w./-])(?:-\w+:|\w*:)?(\d{2,5})\b", " ".join(run.words))
-            ]
+            ports = re.findall(r"(?<![\w./-])(?:-\w+:|\w*:)?(\d{2,5})\b", " ".join(run.words))
+            targets = [("port", port) for port in ports]
         elif run.name in ("killall", "pidof"):
             targets = [("name", f"^{re.escape(name)}$") for name in args.operands]
         else:  # with a parent, a group or a terminal named, it picks among the caller's own
@@ -2658,11 +2655,8 @@ def read_javascript(sh: Shell, _argv: list[str], code: str) -> None:
     depth, calls = 0, []
     for at, token in enumerate(tokens[:-5]):
         depth += (token == "{") - (token == "}")
-        how = (
-            CODE_CALLS.get(token.removesuffix("Sync"))
-            if token.endswith(("Sync", "File", "Stream", "require"))
-            else None
-        )
+        is_nodes = token.endswith(("Sync", "File", "Stream", "require"))
+        how = CODE_CALLS.get(token.removesuffix("Sync")) if is_nodes else None
         if tokens[at + 1] == "=":
             names[token] = UNKNOWN if depth else value(at + 2)
         elif token == "chdir":
@@ -3290,10 +3284,8 @@ class Repo:
             base = self.checkout.root if "/" in magic or "top" in magic else self.command.cwd
             path = absolute(spec[len(magic) :].replace(UNKNOWN, unknown) or ".", base)
             real = real_path(path, follow=False) if path else UNKNOWN
-            pattern = (
-                self.checkout.name_of(real).replace("**/", "*") if is_beneath(real, self.checkout.root) else UNKNOWN
-            )
-            patterns[bool(re.search(r"[!^]|exclude", magic))].append(pattern)
+            pattern = self.checkout.name_of(real) if is_beneath(real, self.checkout.root) else UNKNOWN
+            patterns[bool(re.search(r"[!^]|exclude", magic))].append(pattern.replace("**/", "*"))
 
         def among(some: list[str]) -> set[str]:
             exact, globs = set(some), [pattern for pattern in some if re.search(r"[*?[]", pattern)]
@@ -3397,9 +3389,8 @@ def git_commit(repo: Repo, args: Args) -> None:
 
 
 def hooks_folder(git: Git) -> str:
-    return (
-        absolute(from_home(git.config.get("core.hookspath", "")), git.checkout.root) or git.checkout.common + "/hooks"
-    )
+    configured = absolute(from_home(git.config.get("core.hookspath", "")), git.checkout.root)
+    return configured or git.checkout.common + "/hooks"
 
 
 def hook_sets_work_aside(repo: Repo) -> bool:
@@ -3662,9 +3653,8 @@ def git_apply(repo: Repo, args: Args) -> None:
     if args.has("--check --stat --numstat --summary --cached") and not args.has("--apply"):
         return
     text, wanted, unwanted = repo.command.patches, args.values("--include"), args.values("--exclude")
-    folder = os.path.join(
-        "" if "diff --git " in text else repo.checkout.name_of(repo.command.cwd), args.value("--directory")
-    )
+    start = "" if "diff --git " in text else repo.checkout.name_of(repo.command.cwd)  # git's own names are from the top
+    folder = os.path.join(start, args.value("--directory"))
     names = [os.path.join(folder, stripped(name, args.value("-p", "1"))) for name in patched_names(text)]
     names = [name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)]
     repo.stake(REWRITE, EDIT, repo.select(names, ["."]), claims=True)
@@ -3694,9 +3684,8 @@ def git_worktree(repo: Repo, args: Args) -> None:
     if args.operand(0) not in ("remove", "move") or not path:
         return
     roots = re.findall(r"(?m)^worktree (.*)", repo.git.text("worktree", "list", "--porcelain"))
-    for root in (
-        [real_path(path)] if real_path(path) in roots else [r for r in roots if r.endswith("/" + args.operand(1))]
-    ):
+    by_last_names = [root for root in roots if root.endswith("/" + args.operand(1))]  # which git accepts too
+    for root in [real_path(path)] if real_path(path) in roots else by_last_names:
         repo.stake_object(WORKTREE, root, "worktree:" + key_of(root))
         if args.operand(0) == "remove" and args.has("-f --force"):
             repo.plan.add_file(REMOVE, root, covers=everything)
@@ -3774,9 +3763,7 @@ def play_command(repo: Repo, verb: str, words: Sequence[str]) -> None:
         in_shell = alias.startswith("!")  # which git runs at the top of the checkout
         sh = new_shell(repo.plan, repo.checkout.root if in_shell else repo.command.cwd)
         text = " ".join([alias[1:] if in_shell else "git " + alias, *map(shell_word, words)])
-        if function := re.fullmatch(
-            r"!\s*(\w+) *\(\) *\{(.*)\} *; *\1", alias, re.DOTALL
-        ):  # the usual way to take arguments
+        if function := re.fullmatch(r"(?s)!\s*(\w+) *\(\) *\{(.*)\} *; *\1", alias):  # the usual way to take arguments
             text = re.sub(r'"?\$[@*]"?', lambda _: " ".join(map(shell_word, words)), function[2])
         run_program(sh, ["sh", "-c", text, "git", *words], Output())
 
@@ -4191,9 +4178,8 @@ def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
         # Mere formatting gives way, and so does a part of these very lines that has been typed in again.
         within = (other for other in near if splice.start <= other.start == other.end <= splice.end)
         lines = set(lines_of(splice.text))
-        dropped.update(
-            rivals, (other for other in within if weight(other.text) and lines.issuperset(lines_of(other.text)))
-        )
+        retyped = (other for other in within if weight(other.text) and lines.issuperset(lines_of(other.text)))
+        dropped.update(rivals, retyped)
         chosen.append(splice)
     return spliced(base, chosen + [other for other in later if other not in dropped])
 
@@ -4310,9 +4296,8 @@ class Step:
     def has_foretold(self, splice: Splice) -> bool:
         """What changed elsewhere in the file may be a hook's doing, or the person's while the Edit awaited approval."""
         slack = len(splice.text) + splice.end - splice.start  # by which a diff may have slid it
-        return self.foretold is None or (
-            splice.start - slack <= self.foretold.stop and self.foretold.start <= splice.end + slack
-        )
+        place = self.foretold
+        return place is None or (splice.start - slack <= place.stop and place.start <= splice.end + slack)
 
     def has_seen(self, change: Change) -> bool:
         """Git works from its own copy, so what its caller has read does not count."""
@@ -4387,9 +4372,10 @@ def placed_differences(pieces: list[Piece], side: str, new: bytes, is_likely: Ca
             splits += bool(piece.pending_add()) * ((start < splice.start < end) + (start < splice.end < end))
             taken = min(end, splice.end) - max(start, splice.start)
             returns = start == end and splice.text and (piece.text in splice.text or splice.text in piece.text)
-            flips += (
-                -(taken or bool(returns)) if is_likely(piece) else taken * (piece.here != piece.head or side == "head")
-            )
+            if is_likely(piece):
+                flips -= taken or bool(returns)
+            elif piece.here != piece.head or side == "head":
+                flips += taken
         return splits, flips
 
     for number, splice in enumerate(splices):
@@ -4565,31 +4551,36 @@ def distance(old: bytes, splices: Iterable[Splice]) -> int:
     return sum(weight(old[splice.start : splice.end] + splice.text) + 1 for splice in changed)
 
 
+def said_by(pieces: Iterable[Piece]) -> set[bytes]:
+    return {line for piece in pieces for line in map(essence, lines_of(piece.text)) if weight(line)}
+
+
+def may_stem_from(pieces: list[Piece], tick: int, written: set[bytes], was_read: bool) -> bool:
+    """A copy of the version at that tick cannot have a line that came later. And it has those that went since, unless
+    its writer is known to have read that version, and so took them out itself."""
+    later = [piece for piece in pieces if piece.here and not piece.was_here_at(tick)]
+    then, replacers = [piece for piece in pieces if piece.was_here_at(tick)], {piece.born for piece in later}
+    if (written & said_by(later)) - said_by(then):
+        return False
+    return was_read or said_by(piece for piece in then if not piece.here and piece.died not in replacers) <= written
+
+
 def rewind(pieces: list[Piece], new: bytes, splices: Sequence[Splice], step: Step) -> bool:
     """A stale copy is an earlier version with a few changes of its writer's. So the pieces are put as they were in the
     version that it is nearest to, and what then still differs is the writer's. Returns whether any had to be."""
-
-    def said(some: Iterable[Piece]) -> set[bytes]:
-        return {line for piece in some for line in map(essence, lines_of(piece.text)) if weight(line)}
-
     ticks = sorted({tick - 1 for piece in pieces for tick in piece.flips if tick > step.seen})[-MAX_REWIND:]
-    is_known = step.how == REPLACE and step.seen  # which version it was made from
-    best: set[Piece] = set()
+    read = [step.seen] if step.how == REPLACE and step.seen else []
     least = distance(text_of(pieces), splices)
-    written = set(map(essence, lines_of(new))) if ticks and least else set()
-    for tick in [*ticks[::-1], *[step.seen] * bool(is_known)] if written else ():
-        then = [piece for piece in pieces if piece.was_here_at(tick)]
-        chosen = set(then).symmetric_difference(piece for piece in pieces if piece.here)
-        going, replaced = [piece for piece in chosen if piece.here], {piece.born for piece in chosen if piece.here}
-        coming = [piece for piece in chosen if not piece.here and piece.died not in replaced]
-        # It cannot have a line that came later, and it has those that went since, unless its writer is known to have.
-        is_read = is_known and tick == step.seen
-        if (written & said(going)) - said(then) or (not is_read and said(coming) - written):
-            continue
-        old = b"".join(piece.text for piece in then)
-        gap = distance(old, (part for splice in differences(old, new) for part in classified(old, splice)))
-        if gap < least or (is_read and not best):
-            best, least = chosen, gap
+    if not (ticks and least and new):
+        return False
+    best: set[Piece] = set()
+    written = set(map(essence, lines_of(new)))
+    for tick in [*reversed(ticks), *read]:
+        if may_stem_from(pieces, tick, written, was_read=tick in read):
+            old = b"".join(piece.text for piece in pieces if piece.was_here_at(tick))
+            gap = distance(old, (part for splice in differences(old, new) for part in classified(old, splice)))
+            if gap < least or (tick in read and not best):
+                best, least = {piece for piece in pieces if piece.here != piece.was_here_at(tick)}, gap
     flip_back(pieces, best)
     return bool(best)
 
@@ -4638,17 +4629,26 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
     for piece in back:
         piece.flip(harms=harms and step.how != RESTORE)
     for piece in going:
-        # A removal that was undone and is made again, as by `git stash pop`, is its first maker's.
-        redone = piece.is_only_back() and piece.was and not step.deliberate and (step.how == RESTORE or not made)
-        if harms and piece.born.kind == COSMETIC and not piece.head:
-            # The whole reformatting becomes the step's, or the old line could be committed beside the new one.
-            piece.born.actor = step.actor
-        piece.flip(harms=harms and not redone)
-        piece.died = piece.died if redone else change
-    if going and not harms:  # earlier versions count as formatted too; Weave.renew takes this tick off again
-        history = going[-1].flips if owners else ()
-        for piece in made + back + going:
-            piece.flips = (*history, step.tick) if piece.here else (step.tick,)
+        take_away(piece, change, step, harms, may_be_redone=step.how == RESTORE or not made)
+    if going and not harms:
+        backdate(made + back + going, going[-1].flips if owners else (), step)
+
+
+def take_away(piece: Piece, change: Change, step: Step, harms: bool, may_be_redone: bool) -> None:
+    """A removal that was undone and is made again, as by `git stash pop`, is its first maker's."""
+    is_redone = may_be_redone and piece.is_only_back() and piece.was and not step.deliberate
+    if harms and piece.born.kind == COSMETIC and not piece.head:
+        # The whole reformatting becomes the step's, or the old line could be committed beside the new one.
+        piece.born.actor = step.actor
+    piece.flip(harms=harms and not is_redone)
+    piece.died = piece.died if is_redone else change
+
+
+def backdate(pieces: Iterable[Piece], history: tuple[int, ...], step: Step) -> None:
+    """Earlier versions count as formatted too, so the new lines get the history of the old. The step's own tick is put
+    in for Weave.renew to cancel."""
+    for piece in pieces:
+        piece.flips = (*history, step.tick) if piece.here else (step.tick,)
 
 
 def trace_moved_lines(pieces: list[Piece], step: Step) -> None:
@@ -4995,9 +4995,8 @@ class Weave:
         for piece, span in zip(self.strands[1], self.line_numbers(self.strands[1])):
             change = piece.born if piece.here else piece.died
             if change and change.tick > max(since, FOUND) and change.actor != reader:
-                steps[change.tick] = (
-                    steps.get(change.tick, True) and span.start <= lines.stop and lines.start < span.stop
-                )
+                touches = span.start <= lines.stop and lines.start < span.stop
+                steps[change.tick] = touches and steps.get(change.tick, True)
         return steps
 
     def line_numbers(self, chosen: Iterable[Piece]) -> list[range]:
@@ -5256,18 +5255,8 @@ class Stashed(Row):
 
 
 ACTORS_ROWS: tuple[type[Row], ...] = (
-    Claim,
-    Work,
-    View,
-    OpenCall,
-    Denial,
-    Intent,
-    Script,
-    Warned,
-    Note,
-    Authorship,
-    Stashed,
-)
+    Claim, Work, View, OpenCall, Denial, Intent, Script, Warned, Note, Authorship, Stashed,
+)  # fmt: skip
 TABLES: tuple[type[Row], ...] = (State, Actor, File, *ACTORS_ROWS)
 INDEXES = (
     (Actor, "session"), (Actor, "fate"), (Claim, "actor, manual"), (File, "checkout"), (File, "twin"),
@@ -5941,7 +5930,7 @@ class Context:
         self.settings, self.ledger, self.budget, self.home = settings, ledger, budget, settings.home
         self.now = time.time()
         self.disk_time = 0  # the same by the disk's clock, which stamps files
-        self.seed = os.urandom(8).hex()  # names the losses that no call caused
+        self.seed = os.urandom(8).hex()  # sets this event apart, and names the losses that no call caused
         self.me = Actor()
         self.actors: dict[int, Actor] = {}
         self.live: dict[int, bool] = {}
@@ -6635,7 +6624,8 @@ def observe(ctx: Context, paths: dict[str, str], verify: Collection[str] = ()) -
 
 
 def is_outdated(ctx: Context, path: str, stamp: str, checkout: str, position: str) -> bool:
-    return stamp_of(status_of(path)) != stamp or position not in ("", ctx.position(checkout))
+    is_changed = stamp_of(status_of(path)) != stamp.removesuffix("?" + ctx.seed)
+    return is_changed or position not in ("", ctx.position(checkout))
 
 
 def look_over(ctx: Context, checkout: str | None = None, actor: int = 0, most: int = -1) -> dict[str, str]:
@@ -6684,9 +6674,9 @@ def store_weave(ctx: Context, look: Look, tick: int, is_needed: bool) -> list[st
     """Brings the file's row up to date, and returns the path of what it wrote. A weave is never changed in place, so
     the row names a whole one at every moment. It is not synced: the file itself is the first copy."""
     file, status, weave = look.file, look.status, look.weave
-    # A second write within the same tick of the disk's clock would leave the same stamp, so that one is not trusted.
+    # A second write within the same tick of the disk's clock would leave the same stamp, so the next event looks again.
     is_racy = status and abs(change_time(status) - ctx.disk_time) < 10**6
-    file.stamp, file.digest = stamp_of(status) + ("?" if is_racy else ""), digest_of(look.content)
+    file.stamp, file.digest = stamp_of(status) + ("?" + ctx.seed if is_racy else ""), digest_of(look.content)
     file.tick = look.step.tick or file.tick or tick
     file.is_new = file.is_new or bool(look.content[0] and not look.before[0])
     if status and look.content[0] != LINK:
@@ -6926,7 +6916,7 @@ def finish_call(ctx: Context, call: OpenCall, reported: bool = False, failed: bo
 
 def was_reverted(file: File, intent: Intent) -> bool:
     """Whether a file was written and put back before anyone looked, so that no copy has what the call wrote."""
-    is_rewritten = intent.stamp not in (ABSENT, file.stamp.rstrip("?")) and file.tick < intent.call
+    is_rewritten = intent.stamp not in (ABSENT, file.stamp.partition("?")[0]) and file.tick < intent.call
     return is_rewritten and intent.digest not in ("", file.digest)
 
 
@@ -7228,9 +7218,8 @@ def expand_sweep(ctx: Context, sweep: Effect) -> Iterator[Effect]:
         inside = (f"{folder}/{name}" for name in files_beneath(folder, ctx.budget, ()))
         paths += first((path for path in inside if sweep.covers(path[len(sweep.path) + 1 :])), MAX_NAMED)
     if sweep.how in (MOVE, *DESTROYS):
-        paths += [f"{sweep.path}/{name}" for name in small_folder(sweep.path, ctx.budget)] or changed_beneath(
-            ctx, sweep.path
-        )
+        all_files = [f"{sweep.path}/{name}" for name in small_folder(sweep.path, ctx.budget)]
+        paths += all_files or changed_beneath(ctx, sweep.path)
     for path in dict.fromkeys(paths):
         is_reached = path not in folders and sweep.covers(path[len(sweep.path) + 1 :]) and os.path.lexists(path)
         if is_reached and not matches_any(path, ctx.settings.ignore):
@@ -7431,10 +7420,8 @@ def open_call_for(ctx: Context, call: Call, plan: Plan) -> OpenCall:
     checkout = ctx.checkout(real_path(folder)) if folder else None
     makes = []
     for kind, root in plan.makes:
-        place = ctx.checkout(root)
-        makes += (
-            [(kind, root, "".join(place.stashes()[:1]) if kind == STASH else size_of(place.head_log))] if place else []
-        )
+        if place := ctx.checkout(root):
+            makes.append((kind, root, "".join(place.stashes()[:1]) if kind == STASH else size_of(place.head_log)))
     return OpenCall(
         session=call.session, id=call.id or call.fingerprint(), actor=ctx.me.id, tool=call.tool, at=ctx.now,
         began=ctx.disk_time, checkout=checkout.root if checkout else ctx.me.checkout,
@@ -7464,19 +7451,15 @@ def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect],
     """One for each resource that the call claims, each followed file that it may change, and each that it reads."""
     intents: dict[str, Intent] = {}
     kind, me = TOOLS.get(call.tool), ctx.me.id
-    changes = (effect for effect in effects if effect.how != TOUCH and (effect.claims or effect.key in facts.files))
-    for effect in sorted(
-        changes, key=lambda effect: (effect.rule in GIT_RULES, effect.how in DESTROYS)
-    ):  # the last wins
+    changes = [effect for effect in effects if effect.how != TOUCH and (effect.claims or effect.key in facts.files)]
+    changes.sort(key=lambda effect: (effect.rule in GIT_RULES, effect.how in DESTROYS))  # the last on a key wins
+    for effect in changes:
         intent = intents.setdefault(effect.key, Intent(key=effect.key, actor=me, path=effect.path))
         # Git replaces a file from a copy of its own, whatever the caller has read.
         intent.how = REVERT if effect.rule in GIT_RULES and effect.verb not in ("apply", "am", "rm") else effect.how
         intent.claims, intent.later = intent.claims or effect.claims, max(intent.later, effect.later)
-        intent.source, intent.manager, intent.last = (
-            effect.source,
-            effect.manager,
-            effect.program_number == plan.programs,
-        )
+        intent.source, intent.manager = effect.source, effect.manager
+        intent.last = effect.program_number == plan.programs
         intent.stamp, intent.shreds = stamp_of(status_of(effect.path)), effect.path in plan.shreds
         intent.quotes = effect.how == EDIT and kind in (EDIT, PATCH)
         if kind in (EDIT, REPLACE):
@@ -7520,9 +7503,8 @@ def touched_lines(ctx: Context, call: Call, conflicts: Sequence[Conflict], facts
     """The holders' lines that an Edit or a Write would change, found by trying it on the weave. None if that cannot be
     told, as when a holder has claimed the file ahead and its lines are yet to come."""
     key, holders = conflicts[0].key, {conflict.other.id for conflict in conflicts}
-    weave = (
-        load_weave(ctx, facts.files[key]) if key in facts.files and TOOLS.get(call.tool) in (EDIT, REPLACE) else None
-    )
+    can_try = key in facts.files and TOOLS.get(call.tool) in (EDIT, REPLACE)
+    weave = load_weave(ctx, facts.files[key]) if can_try else None
     text = predicted(call, weave.content()[1]) if weave else None
     if not weave or text is None:
         return None
@@ -7566,10 +7548,8 @@ def way_on(ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Seq
     me, lead = ctx.me, conflicts[0]
     own = [e.path for e in effects if e.rule == DISCARD and any(w.actor == me.id for w in facts.work.get(e.key, ()))]
     case, checkout = case_of(lead, bool(own)), ctx.checkout(lead.path) if is_file_key(lead.path) else None
-    root, lines = (
-        checkout.root if checkout else me.cwd,
-        touched_lines(ctx, call, conflicts, facts) if case == HELD else None,
-    )
+    root = checkout.root if checkout else me.cwd
+    lines = touched_lines(ctx, call, conflicts, facts) if case == HELD else None
     numbers = ", ".join(str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in (lines or [])[:5])
     return sentence(
         WAYS_ON["apart" if lines == [] else case],
@@ -7601,10 +7581,8 @@ def objections(
                 sentence(template, lead.other, lead.why, files=files, ago=ago(lead.since, ctx.now), whose=whose)
             )
         ways.append(way_on(ctx, call, by_rule[rule], effects, facts))
-    too_large = {c.path for c in conflicts if c.effect.how in FILE_HOWS and size_of(c.path) > MAX_COPY}
-    ways += (
-        [f"{listed(too_large, ctx.me.cwd, 3)} is too large to copy, so it could not be had back."] if too_large else []
-    )
+    if too_large := {c.path for c in conflicts if c.effect.how in FILE_HOWS and size_of(c.path) > MAX_COPY}:
+        ways.append(f"{listed(too_large, ctx.me.cwd, 3)} is too large to copy, so it could not be had back.")
     return [*lines, *dict.fromkeys(ways)]
 
 
@@ -7667,11 +7645,8 @@ class Judgement:
             remember(ctx, self.unheard, unread="" if call.by_person else call.fingerprint())
             ledger.remove(*self.news)
             ledger.drop(Denial, at=Between(high=ctx.now - GIT_PASS))
-            ledger.put(
-                Denial(
-                    session=call.session, id=call.id, at=ctx.now, actor=ctx.me.id, about=self.about, text=self.denial
-                )
-            )
+            caller = {"session": call.session, "id": call.id, "actor": ctx.me.id}
+            ledger.put(Denial(at=ctx.now, about=self.about, text=self.denial, **caller))
         elif self.conflicts and not self.is_paused:
             remember(ctx, self.conflicts, unread="")
             ledger.drop(Denial, actor=ctx.me.id)
@@ -7747,10 +7722,9 @@ def holdings(ctx: Context) -> list[str]:
     """A line for each of the latest peers that hold something in the caller's project."""
     me, lines = ctx.me, []
     project, repository = key_of(me.checkout or me.cwd), repository_of(ctx, me)
-    for peer in sorted(present_actors(ctx), key=lambda peer: -peer.at):
-        claims = (
-            ctx.ledger.find(Claim, actor=peer.id, until=Between(ctx.now)) if me.id not in (peer.id, peer.parent) else []
-        )
+    peers = [actor for actor in present_actors(ctx) if me.id not in (actor.id, actor.parent)]
+    for peer in sorted(peers, key=lambda peer: -peer.at):
+        claims = ctx.ledger.find(Claim, actor=peer.id, until=Between(ctx.now))
         is_near = repository_of(ctx, peer) == repository
         claims = [c for c in claims if (is_beneath(c.key, project) if is_file_key(c.key) else c.manual and is_near)]
         if claims and project:
@@ -8056,10 +8030,8 @@ def call_from(payload: dict[str, Any], host: str) -> Call | None:
     call.agent = text_in(payload, "agent_id") and checked_id(text_in(payload, "agent_id"))
     call.tool, call.id = text_in(payload, "tool_name")[:300], text_in(payload, "tool_use_id")[:200]
     call.hears, call.by_person = name in HOSTS[host].hears.split(), name == "PreSkillShellCommand"
-    call.source, call.prompt = (
-        text_in(payload, "source", "reason")[:20],
-        text_in(payload, "prompt") if host == "claude" else "",
-    )
+    call.source = text_in(payload, "source", "reason")[:20]
+    call.prompt = text_in(payload, "prompt") if host == "claude" else ""
     call.failed = name.endswith("Failure")
     given, response = payload.get("tool_input"), payload.get("tool_response") or payload  # the server gets it flattened
     if isinstance(given, str) and given.startswith("{"):  # and this as text
@@ -8126,12 +8098,9 @@ class Door:
             if not isinstance(payload, dict):
                 raise Unchecked("the payload is not a JSON object")
             host = host_of(payload, self.wired_for)
-            call = call_from(payload, host) if self.settings.mode != "off" else None
-            verdict = (
-                with_ledger(self.settings, self.ledger, budget, functools.partial(self.handle, call))
-                if call
-                else Verdict()
-            )
+            verdict = Verdict()
+            if self.settings.mode != "off" and (call := call_from(payload, host)):
+                verdict = with_ledger(self.settings, self.ledger, budget, functools.partial(self.handle, call))
             return reply_for(host, text_in(payload, "hook_event_name"), verdict)
         except Exception as error:
             log_fault(self.settings, error)
@@ -8342,11 +8311,9 @@ def with_comments(old_text: str, hooks: str, indent: str) -> str:
             )
             return f'{old_text[: found.start()]}{kept}"hooks": {hooks}{old_text[end:]}'
     start, comma = plain.find("{") + 1, "," if '"' in plain else ""
-    return (
-        f'{old_text[:start]}\n{indent}"hooks": {hooks}{comma}{old_text[start:]}'
-        if start
-        else f'{old_text}\n{{"hooks": {hooks}}}\n'
-    )
+    if not start:  # it is empty, or has only comments
+        return f'{old_text}\n{{"hooks": {hooks}}}\n'
+    return f'{old_text[:start]}\n{indent}"hooks": {hooks}{comma}{old_text[start:]}'
 
 
 def save_settings(path: str, old_text: str, value: dict[str, Any]) -> None:
@@ -8373,12 +8340,10 @@ def wire(host: str, scope: str, adding: bool, only_print: bool) -> str:
     if only_print:
         return json.dumps(changed, indent=2)
     copies = f"Copies of your files remain in {Settings().home}. To delete them: {guard_command()} forget --all"
+    if changed == value and adding:
+        return f"Collision Guard is already wired into {path}."
     if changed == value:
-        return (
-            f"Collision Guard is already wired into {path}."
-            if adding
-            else f"Collision Guard is not wired into {path}.\n{copies}"
-        )
+        return f"Collision Guard is not wired into {path}.\n{copies}"
     save_settings(path, text, changed)
     if adding:
         return f"Wired Collision Guard into {path}.\n{HOSTS[host].after}"
@@ -8390,9 +8355,8 @@ def missing_parts(hooks: dict[str, Any]) -> Iterator[str]:
     import shlex
 
     groups = (group for some in hooks.values() if isinstance(some, list) for group in some if isinstance(group, dict))
-    for handler in filter(
-        is_ours, (h for group in groups if isinstance(group.get("hooks"), list) for h in group["hooks"])
-    ):
+    handlers = (handler for group in groups if isinstance(group.get("hooks"), list) for handler in group["hooks"])
+    for handler in filter(is_ours, handlers):
         command = text_in(handler, "command").removeprefix("echo \\'").partition(" #'")[0]
         try:
             words = (
@@ -8654,10 +8618,8 @@ def named_actor(ctx: Context, name: str, subagents_too: bool = False) -> Actor |
     """A running one before one that has stopped. An idle teammate looks like a stopped subagent."""
     for actor in sorted(ctx.find_actors(), key=lambda actor: (bool(actor.fate), -actor.at)):
         actor.name = actor.name if actor.agent else card_name(actor) or actor.name
-        names = (
-            ([actor.nickname] if subagents_too else []) if actor.agent else [actor.session, actor.alias, name_of(actor)]
-        )
-        if name and name in names:
+        names = [actor.nickname] if actor.agent else [actor.session, actor.alias, name_of(actor)]
+        if name and name in names and (subagents_too or not actor.agent):
             return actor
     return None
 
@@ -8905,9 +8867,8 @@ def board_text(board: dict[str, Any], here: str, everyone: bool, colour: bool) -
                   "To check the wiring, run the selftest command."]  # fmt: skip
     checkout = checkout_of(here)
     repositories = {entry["folder"]: entry["repository"] for entry in sessions if entry not in hidden}
-    for folder in sorted(
-        repositories, key=lambda f: (not is_beneath(here, f), not checkout or repositories[f] != checkout.common, f)
-    ):
+    own = checkout.common if checkout else None
+    for folder in sorted(repositories, key=lambda f: (not is_beneath(here, f), not own or repositories[f] != own, f)):
         entries = [entry for entry in sessions if entry["folder"] == folder and entry not in hidden]
         branch = f"  on {fitted(entries[0]['branch'], 26)}" if entries[0]["branch"] else ""
         lines += ["", paint("bold", fitted(with_tilde(folder), 48, keep_end=True).rstrip()) + branch]
@@ -9226,22 +9187,28 @@ class Share:
             return [path for path in changed if any(is_beneath(path, folder) for folder in self.named)]
         return may_be_own(ctx, self.checkout, self.status)
 
-    def add(self, path: str, weave: Weave) -> None:
-        me, changes = self.ctx.me, weave.uncommitted()
-        own = {change for change in changes if change.actor == me.id}
+    def is_free(self, change: Change) -> bool:
+        """It is no running session's."""
+        return change.actor == NOBODY or not is_live(self.ctx, change.actor)
+
+    def choose(self, weave: Weave, own: set[Change]) -> set[Change]:
         chosen = {change for change in own if change.kind != PROBABLE}
-        if (
-            chosen and not weave.content("head")[0]
-        ):  # a new file that appeared during its script, and that it then edited
-            chosen = own
         if self.named:
-            chosen = own | {c for c in changes | {STRAY} if c.actor == NOBODY or not is_live(self.ctx, c.actor)}
-        chosen |= {change for change in weave.prerequisites(chosen) if change.actor == me.parent != NOBODY}
+            chosen = own | set(filter(self.is_free, weave.uncommitted() | {STRAY}))
+        elif chosen and not weave.content("head")[0]:  # a file that appeared during its script, and that it then edited
+            chosen = own
+        parent = self.ctx.me.parent  # whose lines a subagent may commit over
+        return chosen | {change for change in weave.prerequisites(chosen) if change.actor == parent != NOBODY}
+
+    def add(self, path: str, weave: Weave) -> None:
+        me = self.ctx.me
+        own = {change for change in weave.uncommitted() if change.actor == me.id}
+        chosen = self.choose(weave, own)
         missing = {change.actor for change in weave.prerequisites(chosen)}
         peers = [actor for actor in missing - {NOBODY, me.id} if is_live(self.ctx, actor)]
         # A few lines of a file that the person made are no file. Two live sessions may commit theirs in any order.
         makers = uncommitted_in(weave.strands[0]) - chosen if chosen and not weave.content("head")[0] else ()
-        missing |= {c.actor for c in makers if c.actor in (NOBODY, me.id) or not is_live(self.ctx, c.actor)}
+        missing |= {c.actor for c in makers if c.actor == me.id or self.is_free(c)}
         for peer in peers:
             self.built_on.setdefault(peer, []).append(path)
         if missing and not peers:
@@ -9953,9 +9920,8 @@ class Server(Door):
             text = self.answer(lambda: params.get("arguments"))
             return {"result": {"content": [{"type": "text", "text": text}] if text else []}}
         if method == "tools/call":
-            return (
-                {"result": self.run_tool(params)} if params.get("name") in SERVED else rpc_error(-32602, "Unknown tool")
-            )
+            is_known = params.get("name") in SERVED
+            return {"result": self.run_tool(params)} if is_known else rpc_error(-32602, "Unknown tool")
         if method == "initialize":
             about = {"name": "collision-guard", "version": __version__}
             version = params["protocolVersion"] if params.get("protocolVersion") in PROTOCOLS else PROTOCOLS[0]

@@ -179,6 +179,7 @@ PORTABLE = [
     ("find logs -name '*.log' -delete", f"remove {LOGS}"),
     ("find src -name '*.py' -not -path '*/gen/*' -exec rm {} +", f"remove {TOP}"),
     ("find src -maxdepth 1 -type f -name '*.py' -exec rm {} \\;", f"remove {TOP}"),
+    ("find . -maxdepth 10 -path './src/*' -name '*.py' -delete", f"remove {PY}"),
     ("find docs -type f -print0 | xargs -0 rm", "remove 'docs/a b.md' docs/guide.md"),
     ("find logs -name '*.log' -exec sh -c 'echo x > \"$1\"' _ {} \\;", f"replace {LOGS}"),
     ("grep -rl TODO src | xargs perl -pi -e 's/TODO/DONE/'", "edit src/app.py"),
