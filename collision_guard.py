@@ -4265,6 +4265,11 @@ class Piece:
         """It is here since a change was undone, and nobody loses it if that change is made again."""
         return self.died is not None and (self.head or self.died.actor == self.born.actor)
 
+    def is_real_harm(self) -> bool:
+        """What the step undid here is more than formatting, and more than a removal that it has made as well."""
+        is_removed_anew = self.here == self.was and self.undid is not self.born
+        return self.undid is not None and self.undid.kind != COSMETIC and not is_removed_anew
+
     def was_here_at(self, tick: int) -> bool:
         return self.here != (sum(flip > tick for flip in self.flips) % 2 == 1)
 
@@ -4785,6 +4790,7 @@ def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[
         stranger.died = found or (removers[0] if len(set(removers)) == 1 else None)
         going, back, _ = interleave(pieces, where, "head", stranger, lambda piece: not piece.head)
         committed.update(mark_committed(going + back, found))
+    committed.update(mark_committed(cancelling(pieces), found))
     # Uncommitted lines that a committed change replaced are history, and so is whatever they replaced in turn.
     is_clean, absent = new == text_of(pieces), (piece for piece in pieces if not (piece.here or piece.head))
     for piece in sorted(absent, key=lambda piece: -piece.born.tick):
@@ -4792,6 +4798,12 @@ def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[
             committed.update([piece.born] if piece.pending_add() else [])
             piece.past = True
     return {change.actor for change in committed}
+
+
+def cancelling(pieces: list[Piece]) -> list[Piece]:
+    """Neighbours that differ from HEAD one by one but not together, because a diff paired the wrong look-alikes."""
+    runs = (list(run) for _, run in itertools.groupby(pieces, lambda piece: piece.here and piece.head))
+    return [p for run in runs if text_of(run) == text_of(run, "head") for p in run if p.here != p.head]
 
 
 def mark_committed(pieces: Iterable[Piece], found: Change | None) -> Iterator[Change]:
@@ -4938,7 +4950,7 @@ class Weave:
                 is_stale = step.how == REPLACE and not step.has_seen(change) and change.tick > step.began
                 if is_stale or not piece.safe:
                     harmed.setdefault(change.actor, []).append(piece)
-        return {a: some for a, some in harmed.items() if any(p.undid and p.undid.kind != COSMETIC for p in some)}
+        return {actor: pieces for actor, pieces in harmed.items() if any(piece.is_real_harm() for piece in pieces)}
 
     def adopt_strays(self, step: Step, harmed: Iterable[Piece]) -> None:
         """To take back a committed change on purpose is new work, and the step's own."""
