@@ -7391,8 +7391,11 @@ def worth_following(ctx: Context, effects: Sequence[Effect]) -> dict[str, str]:
     build output is nobody's work."""
     paths, named = {}, []
     for effect in effects:
-        if effect.rule == UNJUDGED or (effect.claims and effect.how in (EDIT, REPLACE)):
+        if effect.rule == UNJUDGED:
             paths[effect.key] = effect.path
+        elif effect.claims and effect.how in (EDIT, REPLACE):
+            if effect.later or os.path.lexists(effect.path):  # a new file can wait until the call's end is reported
+                paths[effect.key] = effect.path
         elif effect.claims or effect.rule == DISCARD or effect.how in (MOVE, REMOVE):
             named.append(effect)
         elif effect.rule == TAKE and (checkout := ctx.checkout(os.path.dirname(effect.path))):
@@ -9876,6 +9879,8 @@ class Server(Door):
         hosts = (process.pid for process in lineage(os.getppid()) if process.name not in LAUNCHERS)
         super().__init__("server", "claude", next(hosts, os.getppid()))
         self.marker = ""
+        self.sees_batches = False
+        self.put_off: dict[str, Any] | None = None  # a payload that was answered and is yet to be recorded
 
     def mark(self) -> None:
         """The marker tells the standby hook to stay out. Git Bash cannot probe a Windows pid; 0 is always up."""
@@ -9893,9 +9898,24 @@ class Server(Door):
             self.mark()
             while line := requests.readline(2 * MAX_PAYLOAD):
                 emit(self.respond(line) if len(line) < 2 * MAX_PAYLOAD else self.drain(line, requests))
+                if self.put_off:
+                    self.answer(lambda: self.put_off)
+                    self.put_off = None
                 self.mark()
         finally:
             remove_file(self.marker)
+
+    def answer_or_put_off(self, payload: dict[str, Any]) -> str:
+        """The end of a call is answered first and recorded next, while the host goes on, which saves a quarter of the
+        guard's cost. Requests stay in order, and any note goes out at the end of the batch."""
+        event = payload.get("hook_event_name")
+        self.sees_batches = self.sees_batches or event == "PostToolBatch"
+        self.put_off = payload if self.sees_batches and event == "PostToolUse" else None
+        return "" if self.put_off else self.answer(lambda: payload)
+
+    def handle(self, call: Call, ctx: Context) -> Verdict:
+        call.hears = call.hears and not self.put_off
+        return super().handle(call, ctx)
 
     def turn_away(self, line: bytes, error: Exception) -> str:
         """A request that cannot be read must still be answered, or the host would wait. Its id is at one end."""
@@ -9929,7 +9949,7 @@ class Server(Door):
         if not isinstance(params, dict) or not isinstance(params.get("arguments", {}), dict):
             return rpc_error(-32602, "Invalid params")
         if method == "tools/call" and params.get("name") == "hook":
-            text = self.answer(lambda: params.get("arguments"))
+            text = self.answer_or_put_off(params.get("arguments", {}))
             return {"result": {"content": [{"type": "text", "text": text}] if text else []}}
         if method == "tools/call":
             is_known = params.get("name") in SERVED

@@ -805,6 +805,16 @@ def test_what_a_peer_stages_while_a_commit_is_prepared_stays_out_of_it(w, pair):
     assert w.sh("git diff --cached --name-only").stdout == "theirs.py\n"
 
 
+def test_a_note_is_not_lost_with_a_reply_that_the_server_sent_ahead(w, pair):
+    a, b = pair
+    given = {"file_path": str(w.root / CART)}
+    b.insist(b.bash(f"git checkout -- {PAY}"))
+    a.event("PostToolUse", tool_name="Read", tool_input=given, tool_use_id="late")
+    assert not a.heard.count(" restore ")
+    a.event("PostToolBatch")
+    assert a.heard.count(" restore ") == 1
+
+
 def test_a_claim_outlasts_a_partial_commit_and_one_made_by_hand_outlasts_any(w):
     a, b = w.sessions(2)
     a.swap(PAY, "line 05", "precious")
