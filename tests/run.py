@@ -24,18 +24,18 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 TOOLS = Path(os.environ.get("TEST_TOOLS") or CACHE / "collision-guard-tests").resolve()
 WHEELS = TOOLS / "wheels"
 
-CLAUDE_VERSION = "2.1.358"
+CLAUDE_VERSION = "2.1.359"
 CLAUDE = TOOLS / f"claude-{CLAUDE_VERSION}"
-# The pip that comes with macOS's Python is too old for the package test.
-TESTING = ["pip==25.2", "pytest==9.2.0" if sys.version_info >= (3, 10) else "pytest==8.4.2"]
-BUILDING = ["setuptools==80.9.0"]
+if sys.version_info >= (3, 11):
+    TESTING, BUILDING, PRE_COMMIT = ["pip==26.3.1", "pytest==9.2.0"], ["setuptools==84.2.1"], ["pre-commit==4.7.0"]
+else:  # the guard also runs on a system's own Python, back to 3.9, which those releases have left behind
+    TESTING, BUILDING, PRE_COMMIT = ["pip==25.2", "pytest==8.4.2"], ["setuptools==80.9.0"], ["pre-commit==4.3.0"]
 LINTING = ["ruff==0.17.8", "mypy==2.5.0"]
 PLATFORMS = ["linux", "darwin", "win32"]
 POWERSHELL_VERSION = "7.6.6"
 POWERSHELL = TOOLS / f"powershell-{POWERSHELL_VERSION}"
-PRE_COMMIT = ["pre-commit==4.3.0"]  # the last for Python 3.9
 NODE_HOOKS = TOOLS / "node-hooks"
-NODE_HOOK_PACKAGES = ["husky@9.1.7", "lint-staged@15.5.2"]
+NODE_HOOK_PACKAGES = ["husky@9.1.7", "lint-staged@17.7.1"]
 
 # These start first, slowest first, so that no long file is left running alone at the end. The rest go by size.
 SLOWEST = """

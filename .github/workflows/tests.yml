@@ -16,7 +16,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.x"
+          python-version-file: .python-version
       - run: python tests/run.py --lint
 
   test:
@@ -24,7 +24,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-latest, macos-latest, windows-latest]
-        python: ["3.9", "3.x"]
+        python: ["3.15", "3.9"] # 3.9 is the oldest that the guard runs on
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     defaults:
@@ -42,5 +42,5 @@ jobs:
           python-version: ${{ matrix.python }}
       - uses: actions/setup-node@v4
         with:
-          node-version: 22
+          node-version-file: .node-version
       - run: python tests/run.py -q
