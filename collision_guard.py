@@ -5362,10 +5362,11 @@ class Ledger:
             os.makedirs(self.home, 0o700, exist_ok=True)
             os.close(open_private(self.path, os.O_CREAT | os.O_WRONLY))
         self.opened = status_of(self.path)
-        self.connection = sqlite3.connect(":memory:" if self.read_only else self.path, 0.01, isolation_level=None)
+        database = ":memory:" if self.read_only else self.path
+        self.connection = sqlite3.connect(database, timeout=0.01, isolation_level=None)
         self.connection.text_factory = lambda data: data.decode("unicode_escape" if b"\\" in data else "utf-8")
         if self.read_only and self.opened:
-            source = sqlite3.connect(self.path, MAX_PATIENCE)
+            source = sqlite3.connect(self.path, timeout=MAX_PATIENCE)
             source.execute("BEGIN").execute("PRAGMA user_version")  # which fails where a backup would wait for ever
             source.backup(self.connection)
             source.close()

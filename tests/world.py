@@ -24,7 +24,7 @@ if os.name == "nt" and shutil.which("git"):  # where a bare `bash` may be the st
 WINE = os.name == "nt" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 LINES = "".join(f"line {number:02}\n" for number in range(40))
 
-# The guard's own entry point, under a clock that a test can move.
+# The guard's own entry point, under a clock that a test can move. What a later Python will refuse is a fault today.
 GUARD = """
 import sys, time
 sys.path.append(sys.argv.pop(1))
@@ -277,7 +277,8 @@ class World:
         return done
 
     def command(self, *words):
-        return [sys.executable, "-IS", "-c", GUARD, str(PROJECT), str(self.folder / "clock"), *map(str, words)]
+        python = [sys.executable, "-ISWerror::DeprecationWarning"]
+        return [*python, "-c", GUARD, str(PROJECT), str(self.folder / "clock"), *map(str, words)]
 
     def guard(self, *words, stdin="", env=None, cwd=None):
         return subprocess.run(
