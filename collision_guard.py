@@ -659,8 +659,14 @@ def emit(text: str | bytes, stream: int = 1) -> None:
     output.flush()
 
 
-def output_of(command: Sequence[str], environment: dict[str, str], seconds: float, data: bytes = b"") -> bytes:
-    """What a program prints, given `data` to read. A timer ends it: subprocess's own timeout waits by polling."""
+def output_of(command: Sequence[str], environment: dict[str, str], seconds: float) -> bytes:
+    return result_of(command, environment, seconds)[1]
+
+
+def result_of(
+    command: Sequence[str], environment: dict[str, str], seconds: float, data: bytes = b""
+) -> tuple[int, bytes]:
+    """A program's exit code and output, given `data`. A timer ends it: subprocess's own timeout waits by polling."""
     import signal
     import subprocess
     import threading
@@ -682,7 +688,7 @@ def output_of(command: Sequence[str], environment: dict[str, str], seconds: floa
         timer.cancel()
     if process.returncode and time.monotonic() - began >= seconds:
         raise TimeoutError(f"{command[0]} took too long")
-    return output
+    return process.returncode, output
 
 
 # ======================================================================================================================
@@ -731,6 +737,12 @@ class Checkout:
         commits = [entry[0] for entry in entries[:1]] + [entry[1] for entry in entries[:-1]]
         return [*first(dict.fromkeys(commits), MAX_VISITED), "HEAD"]
 
+    def resets_since(self, position: str) -> set[str]:
+        """Of the names in `visited_since`, those that HEAD came to by `git reset`."""
+        entries = log_entries(self.head_log, int(position.partition(" ")[0] or size_of(self.head_log)))
+        names = [*(entry[1] for entry in entries[:-1]), "HEAD"]
+        return {name for name, entry in zip(names, entries) if entry[2].startswith("reset: ")}
+
     def index_stamp(self) -> str:
         return stamp_of(status_of(self.git_dir + "/index"))
 
@@ -768,7 +780,8 @@ def checkout_of(path: str) -> Checkout | None:
 
 class Git:
     """Asks questions of a checkout. Its calls take no lock, fetch nothing and run no program that the repository
-    configures. A question that fails has an empty answer, and once git has been too slow, so has every other."""
+    configures. A question that fails has an empty answer. Once git has been too slow, or has turned out not to work
+    here, so has every other, and `problem` says why."""
 
     def __init__(self, checkout: Checkout, budget: Budget) -> None:
         self.checkout, self.budget = checkout, budget
@@ -776,18 +789,29 @@ class Git:
         self.problem = ""  # why it gives no answers
         self.filters = False  # a command that the user runs may use the repository's filters; a hook may not
 
-    def output(self, *words: str, data: bytes = b"") -> bytes:
+    def run(self, *words: str, data: bytes = b"") -> tuple[int, bytes]:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith("GIT_CONFIG_")}
         environment.update(GIT_OPTIONAL_LOCKS="0", GIT_NO_LAZY_FETCH="1", GIT_ALLOW_PROTOCOL="none", LC_ALL="C")
         overrides = [word for text in self.overrides for word in ("-c", text) if words[0] != "config"]
         command = ["git", "-C", self.checkout.root, *overrides, *words]
+        return result_of(command, environment, self.budget.seconds() - TIME_TO_ANSWER, data)
+
+    @functools.cached_property
+    def can_read_index(self) -> bool:
+        """Tells a question that has no answer, as about a commit that is not there, from a git that answers none."""
+        return self.run("ls-files", "--", ".git")[0] == 0
+
+    def output(self, *words: str, data: bytes = b"") -> bytes:
         if self.problem:
             return b""
         try:
-            return output_of(command, environment, self.budget.seconds() - TIME_TO_ANSWER, data)
+            code, output = self.run(*words, data=data)
+            if code in (0, 1) or self.can_read_index:  # 1 means "no"
+                return output
+            self.problem = f"git fails in {quoted(self.checkout.root)}; git status there says why"
         except (OSError, ValueError) as error:
             self.problem = f"git {words[0]} gave no answer ({type(error).__name__})"
-            return b""
+        return b""
 
     def text(self, *words: str) -> str:
         return os.fsdecode(self.output(*words)).strip()
@@ -1031,8 +1055,9 @@ class Plan:
         self.makes: list[tuple[str, str]] = []  # COMMIT or STASH, and the checkout, for each command that may make one
         self.guard_command: list[str] = []  # its folder and arguments, if it runs one of the guard's own commands
         self.script_folder: str | None = None  # where it first runs something whose writes its text does not tell
-        self.has_scripts = False  # beside git, which counts as one too
         self.publishes = False  # it commits or pushes
+        self.obeys = False  # it takes a way on that a git denial offers
+        self.adds_refs = False  # it may make a branch or a tag that git cannot be asked about yet
         self.background = False
         self.later = NEVER  # for the part of the command that is being read
         self.programs = 0
@@ -1076,8 +1101,11 @@ class Plan:
 class GitCommand:
     """It is only listed while a call is read. Git is asked about it afterwards."""
 
-    def __init__(self, cwd: str, words: Sequence[str], settings: Sequence[str] = (), patches: str = "") -> None:
-        self.cwd, self.words, self.settings, self.patches = cwd, words, settings, patches
+    patches = ""  # the text that it applies
+    follows_writes = False  # something earlier in the call may have changed a file
+
+    def __init__(self, cwd: str, words: Sequence[str], settings: Sequence[str] = ()) -> None:
+        self.cwd, self.words, self.settings = cwd, words, settings
 
 
 def everything(_path: str) -> bool:
@@ -1678,7 +1706,7 @@ def deep_glob(sh: Shell, pattern: str) -> list[str]:
 
 # Programs that write no file unless their output is redirected. Any other without a row counts as a script.
 HARMLESS = frozenset(
-    "wc diff cmp stat file du df which type whoami id date sleep uname hostname tree jq tr column comm paste "
+    "wc diff cmp stat file du df which type whoami id date sleep uname hostname tree jq column comm paste "
     "od xxd hexdump md5sum sha1sum sha256sum shasum printenv chown rmdir wait ls seq set "
     "umask ss tac rev fold expr nproc free uptime strings".split()
 )
@@ -2077,7 +2105,11 @@ def subcommands(rows: dict[str, Program], valued: str = "", folder: str = "") ->
 
 
 def viewer(valued: str = "") -> Program:
-    return lambda sh, run: shown(sh, Args(run.words, valued).operands, run.stdin, whole=run.name == "cat")
+    def view(sh: Shell, run: Run) -> Output:
+        names = Args(run.words, valued).operands
+        return (not names and pass_processes(sh, run)) or shown(sh, names, run.stdin, whole=run.name == "cat")
+
+    return view
 
 
 def file_tool(
@@ -2331,7 +2363,7 @@ FORMATTER_VALUES = (
     "--config --line-length --target-version --select --ignore --extend-select --exclude --extend-exclude --profile "
     "--output-format --stdin-filename --stdin-filepath --log-level --ignore-path --ignore-pattern --parser --plugin "
     "--ext --rule --max-warnings --format --edition --config-path --tab-width --print-width --skip --settings-path "
-    "--max-line-length --manifest-path --package --emit "
+    "--max-line-length --manifest-path --package --emit --cache-dir --cache-location "
 )
 CHECK_ONLY = (
     "-h --check --check-only --diff --stdin-filename --stdin-filepath --stdin --no-fix --fix-dry-run --dry-run "
@@ -2366,18 +2398,26 @@ def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = ""
     return rewrite
 
 
+MANAGER_VALUES = (
+    "--registry --tag --omit --include --loglevel --cache --reporter --store-dir --mode --child-concurrency "
+    "--network-concurrency --network-timeout"
+)
+
+
 def package_manager(manifest: str, locks: str = "", bare: str = "") -> Program:
     """Edits the nearest manifest and the lock file beside or above it. The verbs in `bare` only install what the lock
     file says, unless they are given a package."""
 
     def manage(sh: Shell, run: Run) -> None:
         folder = "--prefix -C --cwd --dir --directory --project"
-        args = Args(run.words, folder + " --registry --tag --omit --include --loglevel --cache --reporter --store-dir")
+        args = Args(run.words, f"{folder} {MANAGER_VALUES}")
         start = absolute(os.path.normpath(sh.path(args.value(folder, "."))), "")
         sh.runs_script()
-        elsewhere = "-g --global --no-save --dry-run --filter -w --workspace -p --package --script --check"
+        elsewhere = "-g --global --location --no-save --dry-run --filter -w --workspace -p --package --script --check"
         only_installs = run.verb in bare.split() and not args.operands
-        if only_installs or args.has(elsewhere + (" -F" if run.name == "pnpm" else "")) or not start:
+        if only_installs or args.has(elsewhere + (" -F" if run.name == "pnpm" else "")):
+            return
+        if not os.path.isdir(start):  # an earlier part of the command makes it, and may make a manifest there
             return
         for names in (manifest, "" if args.has("--frozen --no-package-lock") else locks):
             paths = (f"{folder}/{name}" for folder in (start, *folders_above(start)) for name in names.split())
@@ -2435,8 +2475,12 @@ def grep(sh: Shell, run: Run) -> Output | None:
     """As a filter of `ps`, or with -l and a pattern that is plain text."""
     args = Args(run.words)
     pattern, roots = args.operand(0, UNKNOWN), args.operands[1:]
-    if not roots and run.stdin.source == PROCESSES:
-        return run.stdin if args.has("-v") else Output(process_word("line", pattern))
+    if not roots and (of_ps := re.fullmatch(PROCESSES + r"(?:line:(\w*)\n)?", str(run.stdin.source))):
+        if args.has("-v") and UNKNOWN in pattern:  # such as the shell's own pid
+            return run.stdin
+        earlier = bytes.fromhex(of_ps[1] or "").decode().splitlines()
+        condition = ("!" if args.has("-v") else "") + pattern.replace("\\|", "|")
+        return Output(process_word("line", "\n".join([*earlier, condition])))
     if not args.has("-l") or args.names - {"-l", "-r", "-R", "-F"} or re.search(r"[\0\\^$*+?[|(]", pattern):
         return pass_processes(sh, run)
 
@@ -2503,9 +2547,9 @@ def process_picker(valued: str, kills: bool) -> Program:
 def kill(sh: Shell, run: Run) -> None:
     words = [word for before, word in zip(["", *run.words], run.words) if before not in ("-s", "-n")]
     for word in words if {"-0", "-l"}.isdisjoint(run.words) and run.words[:2] != ["-s", "0"] else ():
-        if found := re.fullmatch(PROCESSES + r"(\w+):((?:[0-9a-f]{2})*)", word):
-            sh.plan.kills.append((found[1], bytes.fromhex(found[2]).decode()))
-        elif re.fullmatch(r"\d{1,9}|-\d{3,9}", word):  # a negative number of some size is a group, not a signal
+        for how, value in re.findall(PROCESSES + r"(\w+):((?:[0-9a-f]{2})*)", word):
+            sh.plan.kills.append((how, bytes.fromhex(value).decode()))
+        if re.fullmatch(r"\d{1,9}|-\d{3,9}", word):  # a negative number of some size is a group, not a signal
             sh.plan.kills.append(("pid", word.lstrip("-")))
 
 
@@ -2762,7 +2806,7 @@ def docker(sh: Shell, run: Run) -> None:
 
 def compose(sh: Shell, run: Run) -> None:
     """The key is PROJECT/SERVICE, or the project alone for all of it: `db` of one project is not `db` of another."""
-    valued = "-f -p --file --project-name --profile --env-file --project-directory"
+    valued = "-f -p --file --project-name --profile --env-file --project-directory --progress --ansi"
     outer = Args(run.words, valued, in_order=True)
     args = Args(outer.operands, "-t --timeout --scale --rmi --pull --wait-timeout --exit-code-from --signal")
     paths = [sh.path(name) for name in (outer.value("--project-directory", "."), *outer.values("-f --file"))]
@@ -3011,6 +3055,7 @@ def windows_shell(sh: Shell, run: Run) -> Output | None:
 # Program table: every program that the guard knows
 # ======================================================================================================================
 
+REVISION = UNKNOWN + "revision:"  # starts a word that stands for a commit's id: unknown as text, but git can be asked
 GIT_QUESTIONS = (  # subcommands that change no file and take no commit off a branch
     "status log show diff grep blame fetch remote tag config reflog rev-parse rev-list ls-files ls-tree ls-remote "
     "cat-file describe shortlog merge-base show-ref for-each-ref check-ignore diff-tree archive"
@@ -3028,14 +3073,30 @@ def git(sh: Shell, run: Run) -> Output | None:
     if verb in ("diff", "log", "show", "archive"):
         for name in Args(words, "--output -o").values("--output -o"):
             inner.does(REPLACE, name)
-    if args.operands == ["rev-parse", "--show-toplevel"] and (checkout := checkout_of(real_path(inner.cwd or "/"))):
-        return Output(checkout.root)
-    patches = ""
-    if verb in ("apply", "am"):
-        patches = joined([inner.content(word) for word in words if not word.startswith("-")] or [run.stdin]).text()
+    if answer := git_answer(inner, " ".join(args.operands)):
+        return Output(answer)
+    sh.plan.adds_refs = sh.plan.adds_refs or verb in ("fetch", "pull", "remote", "branch", "tag")
     if verb and verb not in GIT_QUESTIONS:
-        sh.plan.git.append(GitCommand(inner.cwd, args.operands, args.values("-c"), patches))
+        no_hooks = ["core.hooksPath=" + os.devnull] if sh.variables.get("HUSKY") == "0" else []
+        command = GitCommand(inner.cwd, args.operands, args.values("-c") + no_hooks)
+        command.follows_writes = bool(sh.plan.effects or sh.plan.sweeps) or sh.plan.script_folder is not None
+        if verb in ("apply", "am"):
+            files = [inner.content(word) for word in words if not word.startswith("-")]
+            command.patches = joined(files or [run.stdin]).text()
+        sh.plan.git.append(command)
     return None
+
+
+def git_answer(sh: Shell, question: str) -> str:
+    """What the questions print that agents put inside other commands, as in `git reset $(git merge-base HEAD main)`."""
+    if question in ("rev-parse --show-toplevel", "branch --show-current", "rev-parse --abbrev-ref HEAD"):
+        checkout = checkout_of(real_path(sh.cwd or "/"))
+        if not checkout or question.endswith("toplevel"):
+            return checkout.root if checkout else UNKNOWN
+        may_have_switched = any(command.words[0] in ("checkout", "switch") for command in sh.plan.git)
+        return UNKNOWN if may_have_switched else checkout.branch()
+    found = re.fullmatch(r"rev-parse ([^-\s]\S*)|merge-base ([^-\s]\S*) ([^-\s]\S*)", question)
+    return REVISION + (found[1] or f"{found[2]}...{found[3]}") if found else ""
 
 
 def as_git(*words: str) -> Program:
@@ -3085,6 +3146,7 @@ def program_table() -> dict[str, Program]:
         "npx bunx uvx pnpx": runner,
         "rtk": lambda sh, run: wrapper(skip=run.words[:1] in (["proxy"], ["err"], ["test"]))(sh, run),
         "mise": subcommands({"exec x": wrapper(folder="-C --cd")}, folder="-C --cd"),
+        "direnv": subcommands({"exec": wrapper(skip=1)}),
         "pipenv pdm hatch pipx rye conda": subcommands({"run": runner}),
         "xargs": xargs,
         # Package managers
@@ -3112,7 +3174,7 @@ def program_table() -> dict[str, Program]:
         "head tail": viewer("-n -c --lines --bytes"),
         "nl": viewer("-b -n -s -w -v -i"),
         "find": find,
-        "cut": pass_processes,
+        "cut tr": pass_processes,
         "grep egrep rg": grep,
         # Writing
         "tee sponge": tee,
@@ -3178,7 +3240,7 @@ def program_table() -> dict[str, Program]:
         "shfmt": formatter(".sh .bash", needs="-w --write", valued="-i"),
         # Git and services
         "git": git,
-        "gh": subcommands({"pr": subcommands({"checkout": as_git("pr-checkout")})}),
+        "gh": subcommands({"pr": subcommands({"checkout": as_git("pr-checkout")}, "-R --repo")}, "-R --repo"),
         "pre-commit pre_commit prek": as_git("pre-commit"),
         "lint-staged": as_git("lint-staged"),
         "systemctl": service_manager("-s -t -p -o -n --signal --type", unless="-H --host -M --machine --dry-run"),
@@ -3225,6 +3287,7 @@ class Repo:
         self.is_shared = True  # some other actor is alive; if none is, it does not matter what a commit takes in
         self.deleted: list[str] = []  # refs
         self.tip = "HEAD"
+        self.merged: list[str] = []  # commits that the call has brought into the tip
         self.new_commits = 0
         self.new_stashes: list[tuple[set[str], set[str]]] = []  # tracked and untracked names, the newest first
 
@@ -3246,6 +3309,10 @@ class Repo:
     def ignored(self, each_file: bool = False) -> set[str]:
         return set(self.git.names("ls-files", "-o", "-i", "--exclude-standard", *["--directory"] * (not each_file)))
 
+    def without_repositories(self, names: set[str]) -> set[str]:
+        """Git does not reach into a repository or a worktree that lies inside this one."""
+        return {n for n in names if not (n.endswith("/") and os.path.exists(f"{self.checkout.root}/{n}.git"))}
+
     def setting(self, name: str) -> str:
         given = {key.lower(): value for key, _, value in (text.partition("=") for text in self.command.settings)}
         return given.get(name.lower()) or self.git.config.get(name.lower(), "")
@@ -3258,6 +3325,10 @@ class Repo:
 
     def commit(self, name: str) -> str:
         """The commit that a revision names by now, or "". The call's own new commits count as the one before them."""
+        name = name.removeprefix(REVISION)
+        if "..." in name:  # git's own spelling of a merge base
+            ends = [self.commit(end or "HEAD") for end in name.split("...")[:2]]
+            return self.git.text("merge-base", *ends) if all(ends) else ""
         if back := re.fullmatch(r"(?:HEAD|@)(?:(\^*)|~(\d{0,4}))", name):
             steps = len(back[1]) if back[2] is None else int(back[2] or 1)
             name = f"{self.tip}~{max(0, steps - self.new_commits)}"
@@ -3310,7 +3381,8 @@ class Repo:
     def stake_commits(self, rule: str, having: str, lacking: str) -> None:
         """The commits that one tip has and the other lacks. One that was only rebased is not lacking."""
         if having and lacking:
-            self.stake_listed(rule, "--cherry-pick", "--left-only", f"{having}...{lacking}")
+            gained = self.merged if lacking == self.commit("HEAD") else []
+            self.stake_listed(rule, "--cherry-pick", "--left-only", f"{having}...{lacking}", "--not", *gained)
 
     def stake_listed(self, rule: str, *revisions: str) -> None:
         for commit in self.git.text("rev-list", f"-n{MAX_COMMITS}", *revisions, "--").split():
@@ -3336,7 +3408,8 @@ class Repo:
 
     def move_head(self, commit: str) -> None:
         self.stake_object(HEAD, self.checkout.root, self.checkout.key())
-        self.tip, self.new_commits = (commit, 0) if commit else (self.tip, self.new_commits)
+        if commit:
+            self.tip, self.new_commits, self.merged = commit, 0, []
 
     def move_ref(self, ref: str, new: str) -> None:
         """The one rule for taking commits off a branch. With no `new` it is deleted, which harms only the commits
@@ -3350,7 +3423,7 @@ class Repo:
                 for space in ("heads", "remotes")
                 for word in (*["--exclude=" + name for name in self.deleted], f"--glob=refs/{space}")
             )
-            self.stake_listed(COMMIT, old, "--not", *others)
+            self.stake_listed(COMMIT, old, "--not", *self.merged, *others)
         if old != new and ref.startswith("refs/heads/"):
             self.stake_object(BRANCH, short, f"branch:{self.checkout.common} {short}").others = [self.checkout.root]
 
@@ -3362,7 +3435,7 @@ def git_add(repo: Repo, args: Args) -> None:
     staged, modified = repo.status
     untracked = set() if args.has("-u --update") else repo.untracked
     ignored = repo.ignored(each_file=True) if args.has("-f --force") else set()
-    taken = repo.select(modified | untracked | ignored, args.operands, UNKNOWN)
+    taken = repo.without_repositories(repo.select(modified | untracked | ignored, args.operands, UNKNOWN))
     repo.stake(TAKE, TOUCH, taken)
     staged |= taken
     modified -= taken
@@ -3388,14 +3461,13 @@ def git_commit(repo: Repo, args: Args) -> None:
         repo.discard(repo.dirty() if only else set(modified), EDIT)
 
 
-def hooks_folder(git: Git) -> str:
-    configured = absolute(from_home(git.config.get("core.hookspath", "")), git.checkout.root)
-    return configured or git.checkout.common + "/hooks"
+def hooks_folder(checkout: Checkout, configured: str) -> str:
+    return absolute(from_home(configured), checkout.root) or checkout.common + "/hooks"
 
 
 def hook_sets_work_aside(repo: Repo) -> bool:
     """Husky's own hook runs the file of the same name in the folder above, which may run a script in package.json."""
-    folder = hooks_folder(repo.git)
+    folder = hooks_folder(repo.checkout, repo.setting("core.hooksPath"))
     text = read_text(folder + "/pre-commit")
     text += read_text(folder + "/../pre-commit") if text and folder.endswith("/_") else ""
     scripts = dict(re.findall(r'"([\w:-]+)": *"(.*)"', read_text(repo.checkout.root + "/package.json") if text else ""))
@@ -3405,14 +3477,15 @@ def hook_sets_work_aside(repo: Repo) -> bool:
 
 def git_stash(repo: Repo, args: Args) -> None:
     verb = "push" if args.dashes == 0 else args.operand(0, "push")
-    entry = re.fullmatch(r"(?:stash@\{)?(\d{1,4})\}?", name := args.operand(2 if verb == "branch" else 1, "0"))
+    name = args.operand(2 if verb == "branch" else 1, "0").removeprefix("refs/")
+    entry = re.fullmatch(r"(?:stash@\{)?(\d{1,4})\}?|stash", name)
     if verb in ("push", "save"):
         stash_push(repo, args, [] if verb == "save" else args.operands[args.dashes != 0 :])
     elif verb == "clear" or (verb == "drop" and UNKNOWN in name):
         for commit in repo.stashes:
             stake_stash(repo, commit, "drop")
     elif verb in ("pop", "apply", "drop", "branch") and entry:
-        stash_take(repo, verb, int(entry[1]))
+        stash_take(repo, verb, int(entry[1] or 0))
 
 
 def stash_push(repo: Repo, args: Args, pathspecs: list[str]) -> None:
@@ -3420,9 +3493,10 @@ def stash_push(repo: Repo, args: Args, pathspecs: list[str]) -> None:
     tracked = staged if args.has("-S --staged") else modified if args.has("-k --keep-index") else repo.dirty()
     others = repo.untracked if args.has("-u --include-untracked -a --all") else set()
     others = others | repo.ignored() if args.has("-a --all") else others
-    tracked, others = repo.select(tracked, pathspecs), repo.select(others, pathspecs)
+    tracked, others = repo.select(tracked, pathspecs), repo.without_repositories(repo.select(others, pathspecs))
     repo.will_make(STASH)
-    if tracked or others or repo.plan.effects or repo.plan.has_scripts:  # or git makes no entry
+    follows_writes = repo.command.follows_writes or repo.plan.git[0] is not repo.command
+    if tracked or others or follows_writes:  # or git makes no entry, and a pop after it takes someone else's
         repo.new_stashes.insert(0, (tracked, others))
     repo.discard(tracked | others)
 
@@ -3463,6 +3537,8 @@ def unstage(repo: Repo, pathspecs: Sequence[str]) -> None:
     names = repo.select(staged, pathspecs)
     staged -= names
     modified |= names
+    for name in () if repo.new_commits else names:  # as in `git add -A && git reset theirs.py`
+        repo.plan.effects.pop((key_of(f"{repo.checkout.root}/{name}"), TAKE), None)
 
 
 def discard_all(repo: Repo, args: Args, target: str) -> None:
@@ -3513,10 +3589,17 @@ def git_restore(repo: Repo, args: Args) -> None:
 def git_checkout(repo: Repo, args: Args) -> None:
     revision, paths = revision_and_paths(repo, args)
     may_be_branch = not revision and args.dashes is None and len(paths) == 1
-    if args.has("-b -B --orphan -t --track") or not paths or (may_be_branch and remote_twin(repo, paths[0])):
+    if args.has("-b -B --orphan -t --track") or not paths or (may_be_branch and is_new_branch(repo, paths[0])):
         git_switch(repo, args)
     else:
         restore_paths(repo, args, revision, paths)
+
+
+def is_new_branch(repo: Repo, name: str) -> bool:
+    """One that git would make from a remote's, or one that names no file and that the call may fetch or make."""
+    if remote_twin(repo, name):
+        return True
+    return repo.plan.adds_refs and not repo.select(repo.git.names("ls-files"), [name])
 
 
 def remote_twin(repo: Repo, branch: str) -> str:
@@ -3527,6 +3610,8 @@ def remote_twin(repo: Repo, branch: str) -> str:
 
 
 def git_switch(repo: Repo, args: Args) -> None:
+    if repo.commit("refs/heads/" + args.value("-b -c --create", UNKNOWN)) and not repo.deleted:
+        return  # git refuses to make it again, as in `git switch topic || git switch -c topic`
     name, branch = args.operand(0, "HEAD"), repo.checkout.branch()
     target, reset = repo.commit(name) or remote_twin(repo, name), args.value("-B -C --force-create")
     if args.has("-f --force --discard-changes"):
@@ -3588,9 +3673,7 @@ def git_clean(repo: Repo, args: Args) -> None:
         names = {name for name in names if folders.isdisjoint(folder + "/" for folder in folders_above(name))}
     kept = args.values("-e --exclude")
     chosen = {name for name in repo.select(names, args.operands or ["."]) if not matches_any(name, kept)}
-    if len(args.values("-f --force")) < 2:  # which spares a repository inside this one
-        chosen = {name for name in chosen if not os.path.exists(f"{repo.checkout.root}/{name}/.git")}
-    repo.discard(chosen, REMOVE)
+    repo.discard(chosen if args.values("-f --force")[1:] else repo.without_repositories(chosen), REMOVE)
 
 
 def interrupted(repo: Repo, args: Args) -> bool:
@@ -3610,6 +3693,7 @@ def bring_in(repo: Repo, args: Args, revision: str, *autostash: str) -> bool:
     target = repo.commit(revision)
     base = target and repo.git.text("merge-base", repo.commit("HEAD"), target)
     repo.will_make(COMMIT)
+    repo.merged += [target] if target else []
     if args.value("-s --strategy") != "ours":
         repo.stake(REWRITE, EDIT, repo.differences(base, target))
     return not target or base != target
@@ -3663,6 +3747,8 @@ def git_apply(repo: Repo, args: Args) -> None:
 def git_rm(repo: Repo, args: Args) -> None:
     if args.operands and not args.has("-n --cached"):
         repo.stake(REWRITE, REMOVE, repo.select(repo.git.names("ls-files"), args.operands, UNKNOWN), claims=True)
+        if args.has("-f --force") and UNKNOWN in "".join(args.operands):
+            repo.discard(repo.select(repo.dirty(), args.operands), REMOVE)
 
 
 def git_mv(repo: Repo, args: Args) -> None:
@@ -3681,6 +3767,7 @@ def git_submodule(repo: Repo, args: Args) -> None:
 
 def git_worktree(repo: Repo, args: Args) -> None:
     path = absolute(args.operand(1), repo.command.cwd)
+    repo.plan.obeys = repo.plan.obeys or args.operand(0) == "add"
     if args.operand(0) not in ("remove", "move") or not path:
         return
     roots = re.findall(r"(?m)^worktree (.*)", repo.git.text("worktree", "list", "--porcelain"))
@@ -3724,8 +3811,8 @@ GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with th
     "rebase": (git_rebase, MERGE_VALUES.removeprefix("-m")),
     "cherry-pick": (git_pick, "-m -X --mainline"),
     "revert": (git_pick, "-m -X --mainline"),
-    "apply": (git_apply, "-p -C --include --exclude --directory"),
-    "am": (git_apply, "-p -C --include --exclude --directory"),
+    "apply": (git_apply, "-p -C --include --exclude --directory --whitespace"),
+    "am": (git_apply, "-p -C --include --exclude --directory --whitespace"),
     "mv": (git_mv, ""),
     "rm": (git_rm, ""),
     "submodule": (git_submodule, ""),
@@ -3738,7 +3825,7 @@ GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with th
 
 def play_git(plan: Plan, open_repo: Callable[[str], Repo | None]) -> None:
     """An alias or a submodule adds commands to the list, and those are played next."""
-    waiting, plan.git, plan.has_scripts = plan.git[::-1], [], plan.script_folder is not None
+    waiting, plan.git = plan.git[::-1], []
     while waiting and len(plan.git) < MAX_COMMITS:
         command = waiting.pop()
         plan.git.append(command)
@@ -4296,13 +4383,17 @@ class Step:
         self.foretold: range | None = None  # the bytes that an Edit was to replace, if more than that has changed
         self.removes = False  # it leaves no file
         self.quotes = False  # it is an edit that quotes the lines that it changes
-        self.deliberate = False  # it knew the whole of what it changed, so it brings nobody's lines back by chance
+        self.deliberate = False  # it worked on the present version, so it brings nobody's lines back by chance
 
     def has_foretold(self, splice: Splice) -> bool:
         """What changed elsewhere in the file may be a hook's doing, or the person's while the Edit awaited approval."""
         slack = len(splice.text) + splice.end - splice.start  # by which a diff may have slid it
         place = self.foretold
         return place is None or (splice.start - slack <= place.stop and place.start <= splice.end + slack)
+
+    def is_typed(self) -> bool:
+        """It edited the present version in place, so lines that equal earlier ones were typed anew."""
+        return self.how == EDIT and self.deliberate
 
     def has_seen(self, change: Change) -> bool:
         """Git works from its own copy, so what its caller has read does not count."""
@@ -4716,7 +4807,7 @@ def flip_exactly(pieces: list[Piece], new: bytes, step: Step) -> None:
         undo_changes(pieces, lambda change: True)
         for piece in (piece for piece in pieces if piece.here != piece.head):
             piece.flip(harms=False)
-    elif not step.quotes:
+    elif not step.is_typed():
         take_back_one_step(pieces, new)
 
 
@@ -4812,6 +4903,8 @@ def mark_committed(pieces: Iterable[Piece], found: Change | None) -> Iterator[Ch
     for piece in pieces:
         change = piece.pending_removal() if piece.head else piece.pending_add()
         piece.head = not piece.head
+        if piece.past and piece.here:  # as on another branch, where its removal was never made
+            piece.died = None
         piece.past = not (piece.head or piece.here or found)
         piece.safe = piece.safe or piece.head == piece.was
         yield from [change] if change and not found else []
@@ -4922,6 +5015,18 @@ class Weave:
         found = self.found if is_first else None
         return follow_commit(self.strands[0], mode, found) | follow_commit(self.strands[1], text, found)
 
+    def take_reset(self, content: Content) -> None:
+        """HEAD has gone back, which commits nothing. So lines that leave it, and that an uncommitted change had
+        replaced, are not history: they are uncommitted again, and that change builds on them."""
+        replaced = {p.died: p.born for p in self.pieces() if p.head and p.died and not (p.here or p.was)}
+        known = {piece.born for piece in self.pieces()}
+        self.take_commit(content)
+        for piece in self.pieces() if content != self.content() else ():
+            if piece.died in replaced and not piece.here:
+                piece.past = False
+                # Older lines that the weave never had were replaced by those, and not by the change on top.
+                piece.died = piece.died if piece.born in known else replaced[piece.died]
+
     def spare_reformatted(self, committed: bytes) -> None:
         """A change that the step undid is not lost if a commit has gained its lines in another format."""
         gone = [
@@ -4956,8 +5061,8 @@ class Weave:
         """To take back a committed change on purpose is new work, and the step's own."""
         spared, change = set(harmed), Change(step.actor, step.tick)
         for piece in self.flipped():
-            is_stray = piece.undid and piece.here != piece.head and not (piece.pending_add() or piece.pending_removal())
-            if is_stray and piece not in spared:
+            is_stray = piece.here != piece.head and not (piece.pending_add() or piece.pending_removal())
+            if is_stray and (piece.undid or step.how == EDIT) and piece not in spared:
                 piece.born, piece.died = (change, None) if piece.here else (piece.born, change)
                 piece.past = False
 
@@ -5279,7 +5384,7 @@ MAX_PATIENCE = 10  # seconds that a command waits for the lock
 
 
 class Outdated(Exception):
-    """Another process has replaced what this one was reading. The work is done again."""
+    """Another process has replaced what this one was working from: a weave, or HEAD. `with_ledger` starts again."""
 
 
 class Between:
@@ -5688,10 +5793,13 @@ class Loss:
 
     def is_back(self) -> bool:
         """Whether each file is just as it was before, or has no copy any longer."""
-        sizes = ((size_of(entry["path"]), entry["copies"][SAVED][2]) for entry in self.files)
-        return all(now == then for now, then in sizes) and all(
-            content_of(e["path"]) == self.version(e, SAVED) for e in self.files
-        )
+        for entry in self.files:
+            name, mode, size = entry["copies"][SAVED]
+            if size_of(entry["path"]) != size:
+                return False
+            if content_of(entry["path"]) != (mode.encode(), read_bytes(f"{self.folder}/{name}") or b""):
+                return False
+        return True
 
     def paths(self) -> set[str]:
         return {entry["path"] for entry in self.files}
@@ -5800,9 +5908,10 @@ WAYS_ON = {
     "person": "Ask the user.",
     DISCARD: "To take back only your own changes: {guard} undo {own}",
     "not yours": "None of these changes is yours, so leave them.",
-    "own checkout": "Use a checkout of your own: git worktree add {spare}",
+    "own checkout": "Use a checkout of your own: {cd}git worktree add {spare}",
     "hook": "To commit only your own lines, with the hooks run in a scratch copy: {cd}{guard} commit -m MESSAGE",
     TAKE: "To commit only your own lines: {cd}{guard} commit -m MESSAGE",
+    "under way": "Git has stopped halfway here, so stage the files that you resolved by name, and commit only those.",
     REWRITE: "Wait until it is free: {guard} wait {keys}",
     STALE: "Read it again and build on what is there.",
     COMMIT: "Leave that commit where it is, and make a new one on top.",
@@ -6168,7 +6277,7 @@ def update_location(ctx: Context, call: Call) -> None:
 
 def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
     """Whether a running call of the caller's says so, or is a script while no peer's has said so."""
-    calls = ctx.ledger.find(OpenCall, checkout=checkout.root)
+    calls = ctx.ledger.find(OpenCall, checkout=checkout.root) + ctx.ledger.find(OpenCall, actor=ctx.me.id, switches=1)
     latest = max((row.mark for row in ctx.ledger.find(Authorship, key=checkout.key(HEAD))), default=0)
     suspects = [call for call in calls if call.switches] or [c for c in calls if c.script and c.number > latest]
     return any(call.actor == ctx.me.id for call in suspects)
@@ -6197,6 +6306,7 @@ class Look:
         self.source: File | None = None  # the file that was moved here
         self.moved_away = False
         self.harmed: dict[int, list[Piece]] = {}  # by writer
+        self.resets: set[str] = set()  # the commits that HEAD has been reset to since the last look
         self.committed: dict[str, set[int]] = {}  # the writers whose work each commit took in
 
 
@@ -6276,7 +6386,10 @@ def catch_up_weave(look: Look, commits: dict[str, Content | None]) -> None:
         weave.take_step(look.content, step)
     for commit, content in contents[1:] or contents:  # the first is where HEAD stood at the last look
         weave.spare_reformatted(content[1])
-        look.committed[commit] = weave.take_commit(content)
+        if commit in look.resets:
+            weave.take_reset(content)
+        else:
+            look.committed[commit] = weave.take_commit(content)
     look.harmed = weave.harmed(step) if step.tick and not look.moved_away else {}
     if step.actor:
         weave.adopt_strays(step, itertools.chain(*look.harmed.values()))
@@ -6373,7 +6486,8 @@ class Survey:
             if look.intent.stop and look.intent.digest != digest_of(look.content):
                 step.foretold = range(look.intent.start, look.intent.stop)
             step.how, step.quotes = look.intent.how, bool(look.intent.quotes)
-            step.deliberate = step.quotes or (step.how == REPLACE and step.seen >= file.tick)
+            in_place = step.how == EDIT and not (look.call.script or look.call.background)  # such as `sed -i` or `>>`
+            step.deliberate = step.quotes or in_place or (step.how == REPLACE and step.seen >= file.tick)
 
     def follow(self, look: Look, commits: dict[str, Content | None]) -> None:
         catch_up_weave(look, commits)
@@ -6407,14 +6521,14 @@ class Survey:
         assert checkout
         git, position = self.ctx.git(checkout), self.ctx.position(checkout.root)
         commits = {commit: git.contents(commit, names) for commit in checkout.visited_since(looks[0].file.position)}
-        head = commits["HEAD"]
+        head, resets = commits["HEAD"], checkout.resets_since(looks[0].file.position)
         ignored = git.ignored([name for name in names if head[name] == (NO_FILE, b"")])
         # A large or filtered file cannot be compared here, but git knows whether it is as in HEAD.
         hidden = [name for name in names if not head[name]]
         changed = git.status("--", *literal(hidden)) if hidden else {}
         head.update({look.name: look.content for look in looks if look.name in hidden and look.name not in changed})
         for look in looks:
-            is_known = not git.problem and look.name not in ignored
+            look.resets, is_known = resets, not git.problem and look.name not in ignored
             self.follow(look, {commit: contents[look.name] for commit, contents in commits.items() if is_known})
             if not git.problem:
                 look.file.position, look.file.verified, look.file.private = position, 1, int(look.name in ignored)
@@ -6535,10 +6649,11 @@ def loss_id(ctx: Context, call: OpenCall | None, writer: int) -> str:
 class Damage:
     """What one cause did to one writer's lines, in any number of files."""
 
-    def __init__(self, ctx: Context, look: Look, writer: int, stash: str) -> None:
+    def __init__(self, ctx: Context, look: Look, writer: int) -> None:
         self.loss = Loss(ctx.home, loss_id(ctx, look.call, writer))
         self.writer, self.doer = ctx.actor(writer), ctx.actor(look.step.actor)
-        self.stash, self.checkout = stash, look.file.checkout
+        self.checkout = look.file.checkout
+        self.stash = ""  # the key of the entry that holds the lines, if one does
         self.outcome = "copy only"
         self.files: list[tuple[File, int, dict[str, Content]]] = []
         self.too_large: list[str] = []
@@ -6556,8 +6671,14 @@ class Damage:
 
     def save(self) -> list[str]:
         cause = f"changed by {who(self.doer)}" if self.doer.id else "changed outside any session"
-        rank = BUILT_ON if self.outcome == "built on" else AN_ACTORS if self.writer.id else NOBODYS
-        return self.loss.add(cause, rank, self.files) if self.files else []
+        return self.loss.add(cause, self.rank(), self.files) if self.files else []
+
+    def rank(self) -> int:
+        """A copy that was made only to be safe must never push out work that somebody was told it can have back."""
+        if self.outcome == "built on":
+            return BUILT_ON
+        is_offered = self.outcome != "copy only" or self.writer.id == WHOLE_CALL
+        return AN_ACTORS if self.writer.id and is_offered else NOBODYS
 
     def tell(self, ctx: Context) -> None:
         paths, loss = [*self.loss.paths(), *self.too_large], self.loss.id if self.loss.files else ""
@@ -6580,8 +6701,9 @@ def damages_in(ctx: Context, looks: Sequence[Look]) -> list[Damage]:
         for writer, outcome in outcomes.items():
             if outcome:
                 name = loss_id(ctx, look.call, writer)
-                damages[name] = damages.get(name) or Damage(ctx, look, writer, stashes.get(look, ""))
-                damages[name].add(look, outcome)
+                damage = damages[name] = damages.get(name) or Damage(ctx, look, writer)
+                damage.add(look, outcome)
+                damage.stash = stashes.get(look, damage.stash)
     return list(damages.values())
 
 
@@ -6679,7 +6801,8 @@ def record(ctx: Context, survey: Survey) -> bool:
         for path in written:
             remove_file(path)
     for damage in (damage for damage in damages if damage.outcome != "copy only"):
-        ctx.log("lost", damage.writer, f"{listed(damage.loss.paths(), '', 3)} saved as {damage.loss.id}")
+        kind = "saved" if damage.outcome in ("set aside", "built on") else "lost"
+        ctx.log(kind, damage.writer, f"{listed(damage.loss.paths(), '', 3)} saved as {damage.loss.id}")
     return True
 
 
@@ -6853,23 +6976,34 @@ def stops_undone(ctx: Context, intent: Intent) -> list[Authorship]:
     ]
 
 
-def made_by(ctx: Context, call: OpenCall) -> Iterator[tuple[str, str]]:
-    """Key and checkout of the commits and stash entries that came while the call ran and have no maker yet. If another
-    call may have made some of them, this one gets the newest, one for each of its commands."""
+def made_by(ctx: Context, call: OpenCall) -> Iterator[tuple[str, str, int]]:
+    """Key, checkout and maker of the commits and stash entries that came while the call ran and have no maker yet. If
+    another call may have made some of them, this one gets the newest, one for each of its commands."""
     for (kind, root), commands in grouped(json.loads(call.makes), lambda made: tuple(made[:2])).items():
         checkout, before = ctx.checkout(root), commands[0][2]
         if not checkout:
             continue
         if kind == STASH:
-            new = list(itertools.takewhile(before.__ne__, checkout.stashes()))
+            makers = dict.fromkeys(itertools.takewhile(before.__ne__, checkout.stashes()), call.actor)
         else:
-            new = [
-                new for _, new, text in log_entries(checkout.head_log, before)[::-1] if re.match(MADE_BY_REFLOG, text)
-            ]
-        keys = [f"{kind}:{commit}" for commit in new[:MAX_COMMITS]]
-        known = ctx.ledger.by_key(Authorship, keys)
+            makers = commit_makers(ctx, checkout, before, call.actor)
+        made = [(f"{kind}:{commit}", root, maker) for commit, maker in first(makers.items(), MAX_COMMITS)]
+        known = ctx.ledger.by_key(Authorship, (key for key, _, _ in made))
         is_alone = sum(kind in other.makes for other in ctx.ledger.find(OpenCall)) == 1
-        yield from [(key, root) for key in keys if key not in known][: MAX_COMMITS if is_alone else len(commands)]
+        yield from [row for row in made if row[0] not in known][: MAX_COMMITS if is_alone else len(commands)]
+
+
+def commit_makers(ctx: Context, checkout: Checkout, start: int, actor: int) -> dict[str, int]:
+    """The commits that were made from that offset of HEAD's log on, the newest first. They are the actor's, but one
+    that it only rebased stays its first maker's, which is known by its subject."""
+    made = [entry for entry in reversed(log_entries(checkout.head_log, start)) if re.match(MADE_BY_REFLOG, entry[2])]
+    makers = {commit: actor for _, commit, _ in made}
+    rebased = {text.partition(": ")[2]: commit for _, commit, text in made if " (pick): " in text}
+    for _, earlier, text in log_entries(checkout.head_log) if rebased else ():
+        commit = rebased.get(text.partition(": ")[2])
+        if commit and (row := ctx.ledger.one(Authorship, key="commit:" + earlier)):
+            makers[commit] = row.actor
+    return makers
 
 
 def record_outcome(ctx: Context, call: OpenCall, intents: Sequence[Intent], failed: bool) -> None:
@@ -6889,8 +7023,8 @@ def record_outcome(ctx: Context, call: OpenCall, intents: Sequence[Intent], fail
                 record_service(ctx, call, intent)
             if not intent.reads:
                 ledger.drop(Claim, key=intent.key, actor=call.actor, confirmed=0)
-        for key, root in made:
-            ledger.put(Authorship(key=key, actor=call.actor, mark=ledger.tick(), at=ctx.now))
+        for key, root, maker in made:
+            ledger.put(Authorship(key=key, actor=maker, mark=ledger.tick(), at=ctx.now))
             if key.startswith(STASH) and not ledger.one(Stashed, key=key, actor=call.actor):
                 ledger.put(Stashed(key=key, actor=call.actor, checkout=root, at=ctx.now))
 
@@ -7255,25 +7389,31 @@ def service_parts(ctx: Context, whole: Effect) -> Iterator[Effect]:
 
 
 def pids_for(how: str, value: str) -> list[int]:
-    """The pids that a kill would reach. A pattern is searched for piece by piece, so that none can take long."""
+    """The pids that a kill would reach. Each line of `value` is a pattern that must match, or after "!" must not. One
+    that could take long to search for picks nothing, and so do exclusions alone: the rest of that choice is unknown."""
     if how in ("pid", "port"):
         return [int(value)] if how == "pid" else listeners(value)
-    if len(value) > 200 or re.search(r"\)[*+{]", value) or len(re.findall(r"[*+{]", value)) > 3:
+    conditions = [(line.removeprefix("!"), not line.startswith("!")) for line in value.split("\n")]
+    is_slow = len(value) > 200 or re.search(r"\)[*+{]", value) or len(re.findall(r"[*+{]", value)) > 3
+    if is_slow or not any(wanted for _, wanted in conditions):
         return []
+    texts = {pid: (line if how == "line" else name)[:400] for pid, (name, line) in process_table().items()}
     try:
-        return [pid for pid, texts in process_table().items() if re.search(value, texts[how == "line"][:400])]
+        return [pid for pid in texts if all(bool(re.search(p, texts[pid])) == wanted for p, wanted in conditions)]
     except re.error:
         return []
 
 
 def kill_effects(ctx: Context, kills: Iterable[tuple[str, str]]) -> Iterator[Effect]:
-    """A process belongs to the session that its environment names, or else to the nearest host above it."""
+    """A process belongs to the session that its environment names (after /clear, to that one's heir), or else to the
+    nearest host above it."""
     sessions = [actor for actor in ctx.find_actors(fate="", agent="") if actor.place == this_place()]
     for how, value in first(dict.fromkeys(kills), SMALL_FOLDER):
         if how == "port":
             yield Effect(TOUCH, "port:" + value, "port:" + value, PROCESS)
         for pid in pids_for(how, value)[:SMALL_FOLDER]:
-            family, named = list(lineage(pid)), sessions_named_by(pid)
+            starters = ctx.find_actors(session=list(sessions_named_by(pid)), agent="")
+            family, named = list(lineage(pid)), {ctx.actor(ctx.owner(actor.id)).session for actor in starters}
             hosts = ([actor for actor in sessions if actor.pid == process.pid] for process in family)
             hosted = next(filter(None, hosts), [])
             owners = [actor for actor in hosted or sessions if actor.session in named] or hosted
@@ -7309,8 +7449,7 @@ def prepare_command(ctx: Context, plan: Plan) -> None:
     verb, checkout = args.operand(0), ctx.checkout(real_path(cwd or "/"))
     paths = [real_path(path, follow=False) for name in args.operands[1:] if (path := absolute(from_home(name), cwd))]
     present_actors(ctx)
-    if verb in ("commit", "undo", "wait"):
-        end_git_passes(ctx)
+    plan.obeys = plan.obeys or verb in ("commit", "undo", "wait")
     if verb == "commit" and checkout:
         plan.publishes = True
         plan.makes.append((COMMIT, checkout.root))
@@ -7324,11 +7463,9 @@ def prepare_command(ctx: Context, plan: Plan) -> None:
 
 def end_git_passes(ctx: Context) -> None:
     """The caller has obeyed its git denials, so they no longer let anything through."""
-    with ctx.ledger:
-        ctx.ledger.remove(
-            *(row for row in ctx.ledger.find(Warned, actor=ctx.me.id) if row.reason.partition(" ")[0] in GIT_RULES)
-        )
-        ctx.ledger.drop(Denial, actor=ctx.me.id)
+    warnings = ctx.ledger.find(Warned, actor=ctx.me.id)
+    ctx.ledger.remove(*(row for row in warnings if row.reason.partition(" ")[0] in GIT_RULES))
+    ctx.ledger.drop(Denial, actor=ctx.me.id)
 
 
 def overlapping(ctx: Context, key: str) -> list[Claim]:
@@ -7376,8 +7513,6 @@ def effects_of(ctx: Context, plan: Plan) -> list[Effect]:
     except Unchecked as error:  # the rest of the call is still judged
         plan.problems.append(str(error))
     plan.problems += [repo.git.problem for repo in repos.values() if repo.git.problem]
-    if any(list(command.words[:2]) == ["worktree", "add"] for command in plan.git):
-        end_git_passes(ctx)
     if plan.guard_command:
         prepare_command(ctx, plan)
     parts = [part for e in plan.effects.values() if e.key.startswith("service:") for part in service_parts(ctx, e)]
@@ -7510,7 +7645,7 @@ def remember(ctx: Context, conflicts: Iterable[Conflict], unread: str) -> None:
     earlier = {(row.key, row.reason, row.mark): row for some in rows for row in some}
     for (key, reason, mark), conflict in unique.items():
         row = earlier.get((key, reason, mark)) or Warned(actor=ctx.me.id, key=key, reason=reason, mark=mark, at=ctx.now)
-        row.path, row.waiting = conflict.path, bool(unread) and reason == HELD
+        row.path, row.waiting = conflict.path, bool(unread) and conflict.rule in (HELD, REWRITE)
         row.at, row.unread = (ctx.now, row.unread[-2000:] + unread) if unread else (row.at, "")
         ctx.ledger.put(row)
 
@@ -7522,8 +7657,8 @@ def touched_lines(ctx: Context, call: Call, conflicts: Sequence[Conflict], facts
     can_try = key in facts.files and TOOLS.get(call.tool) in (EDIT, REPLACE)
     weave = load_weave(ctx, facts.files[key]) if can_try else None
     text = predicted(call, weave.content()[1]) if weave else None
-    if not weave or text is None:
-        return None
+    if not weave or text is None or (TOOLS[call.tool] == EDIT and text == weave.content()[1]):
+        return None  # a host may still match an Edit whose old text is not there, as with other quotation marks
     step = Step(ctx.me.id, ctx.ledger.state().tick + 1, TOOLS[call.tool])
     step.quotes = step.deliberate = step.how == EDIT
     weave.take_step((weave.content()[0] or PLAIN_FILE, text), step)
@@ -7565,6 +7700,8 @@ def way_on(ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Seq
     own = [e.path for e in effects if e.rule == DISCARD and any(w.actor == me.id for w in facts.work.get(e.key, ()))]
     case, checkout = case_of(lead, bool(own)), ctx.checkout(lead.path) if is_file_key(lead.path) else None
     root = checkout.root if checkout else me.cwd
+    if case == TAKE and checkout and checkout.under_way():  # in which the guard's own commit would refuse
+        case = "under way"
     lines = touched_lines(ctx, call, conflicts, facts) if case == HELD else None
     numbers = ", ".join(str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in (lines or [])[:5])
     return sentence(
@@ -7574,7 +7711,7 @@ def way_on(ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Seq
         keys=operands(first(dict.fromkeys(conflict.path for conflict in conflicts), MAX_NAMED), me.cwd),
         own=operands(shortened(ctx, own), me.cwd),
         cd="" if root == me.checkout else f"cd {operands([root], me.cwd)} && ",
-        spare=operands([f"{root}-{ctx.seed[:4]}"], me.cwd),
+        spare=operands([f"{root}-{ctx.seed[:4]}"], me.cwd if root == me.checkout else root),
         yours=f"Yours: {lead.why}." if lead.why else "You have none.",
     )
 
@@ -7628,7 +7765,7 @@ class Judgement:
     """What the rules say of a call, given the facts: a denial, a warning, or neither."""
 
     def __init__(self, ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> None:
-        self.ctx, self.call = ctx, call
+        self.ctx, self.call, self.obeys = ctx, call, plan.obeys
         self.news = [note for note in waiting_notes(ctx) if note.kind in NEWS_NOTES] if plan.publishes else []
         self.conflicts = [conflict for effect in effects for conflict in RULES[effect.rule](effect, facts)]
         self.conflicts += self.news_conflicts() if plan.publishes else []
@@ -7666,6 +7803,8 @@ class Judgement:
         elif self.conflicts and not self.is_paused:
             remember(ctx, self.conflicts, unread="")
             ledger.drop(Denial, actor=ctx.me.id)
+        elif self.obeys:  # not before the verdict, or a call that also does what was denied would never get through
+            end_git_passes(ctx)
         if self.warning:
             ctx.tell(ctx.me, "warned", text=self.warning)
 
@@ -8718,12 +8857,11 @@ def on_ledger(command: Callable[[Context, Request], T], works_read_only: bool = 
 
         try:
             return with_ledger(request.settings, ledger, Budget(HOUR), work)
-        except (sqlite3.Error, Unchecked, Outdated, OSError) as error:
-            if (
-                isinstance(error, OSError)
-                and not is_beneath(absolute(str(error.filename), request.cwd), home)
-                and os.path.isdir(home)
-            ):
+        except Outdated:
+            raise Refusal("HEAD or the files kept changing meanwhile. Nothing was changed; try again.") from None
+        except (sqlite3.Error, Unchecked, OSError) as error:
+            path = absolute(str(error.filename), request.cwd) if isinstance(error, OSError) else home
+            if not is_beneath(path, home) and os.path.isdir(home):
                 raise
             raise Refusal(
                 f"cannot reach the ledger in {home} ({error}). In a sandbox, use the guard's claim, release and "
@@ -9296,6 +9434,7 @@ class Scratch:
 
     def __init__(self, git: Git, folder: str) -> None:
         self.git, self.checkout, self.folder = git, git.checkout, folder
+        self.hooks = hooks_folder(git.checkout, git.config.get("core.hookspath", ""))
         self.tree, self.index = f"{folder}/{os.path.basename(git.checkout.root) or 'tree'}", folder + "/.index"
         os.mkdir(self.tree)
         write_private(self.tree + "/.git", os.fsencode(f"gitdir: {self.checkout.git_dir}\n"))
@@ -9313,7 +9452,7 @@ class Scratch:
             environment["GIT_WORK_TREE"] = self.tree
         # A file monitor would say that nothing here has changed, since it watches the shared folder. To enter a
         # submodule would tie it to this one. And the hooks are the ones on disk, not those in HEAD.
-        settings = ("core.fsmonitor=", "submodule.recurse=false", "core.hooksPath=" + hooks_folder(self.git))
+        settings = ("core.fsmonitor=", "submodule.recurse=false", "core.hooksPath=" + self.hooks)
         options = [word for setting in settings for word in ("-c", setting)]
         command = ["git", "-C", self.checkout.root if real_tree else self.tree, *options, *words]
         pipe = subprocess.PIPE
@@ -9325,12 +9464,12 @@ class Scratch:
         return process.returncode, output
 
     def must(self, *words: str, given: Iterable[str] = (), real_index: bool = False) -> str:
-        """Waits a while for the index, which a peer's git may have locked for a moment."""
+        """Returns git's last line. Waits a while for the index, which a peer's git may have locked for a moment."""
         data, deadline = os.fsencode("".join(line + "\0" for line in given)), time.monotonic() + MAX_PATIENCE / 2
         while True:
             code, output = self.run(*words, data=data, real_index=real_index)
             if not code:
-                return os.fsdecode(output).strip()
+                return os.fsdecode(output).strip().rpartition("\n")[2]  # any warnings come first
             if b"index.lock" not in output or time.monotonic() > deadline:
                 raise Refusal(f"git {words[0]} failed: " + os.fsdecode(output).strip().partition("\n\n")[0])
             time.sleep(0.05)
@@ -9398,7 +9537,7 @@ class Committer:
 
     def __init__(self, share: Share, scratch: Scratch, base: str) -> None:
         self.share, self.scratch, self.git, self.base = share, scratch, scratch.git, base
-        hooks = (f"{hooks_folder(self.git)}/{name}" for name in COMMIT_HOOKS)
+        hooks = (f"{scratch.hooks}/{name}" for name in COMMIT_HOOKS)
         # Git LFS's own hook touches no file.
         self.has_hooks = any(
             os.access(path, os.X_OK) and "git lfs post-commit" not in read_text(path) for path in hooks
@@ -9459,13 +9598,22 @@ class Committer:
         return code, output
 
     def take_back_if_misplaced(self) -> bool:
-        """A plain `git commit` may land in the instant before git reads HEAD. This commit would then undo that one."""
-        self.made, tree, *parents = self.git.text(
-            "show", "-s", "--no-show-signature", "--format=%H %T %P", "HEAD"
-        ).split()
-        if parents in ([], [self.base]) or self.scratch.must("write-tree") != tree:
+        """A plain `git commit` may land in the instant before git reads HEAD. This commit would then undo that one, so
+        it is taken off the branch again. It is known by its tree, since yet another may have landed on top."""
+        tree, since = self.scratch.must("write-tree"), ["^" + self.base] if self.base else []
+        listing = self.git.text("log", "--no-show-signature", "--format=%H %T %P", "HEAD", *since, "--")
+        commits = [line.split() for line in listing.splitlines()]
+        self.made, _, *parents = next((commit for commit in commits if commit[1] == tree), ["", ""])
+        if not self.made:  # a hook has changed the index since, or has amended the commit
+            self.made = self.head()
+        if parents in ([], [self.base]):
             return False
-        return not self.scratch.run("update-ref", "HEAD", parents[0], self.made)[0]
+        if self.scratch.run("update-ref", "HEAD", parents[0], self.made)[0]:
+            raise Refusal(
+                f"commit {self.made[:7]} landed on top of {parents[0][:7]}, which was made at the same moment, and "
+                "undoes it. Bring that one back with git cherry-pick."
+            )
+        return True
 
     def unstage(self) -> None:
         """Puts the real index back as it was, except for files that a commit has changed meanwhile."""
@@ -9499,11 +9647,16 @@ def carry_back(ctx: Context, request: Request, fixes: dict[str, Rewrite]) -> lis
     present = {path: content_of(path) for path in fixes}
     changes = {path: (now, new) for path, now in present.items() if (new := merged_content(*fixes[path], now))}
     rewriting = Rewriting(ctx, request, EDIT, changes)
-    rewriting.run({})
+    why = "they hit lines that a peer has changed"
+    try:
+        rewriting.run({})
+    except Refusal:  # whose text would say that nothing was changed, though the commit may be made
+        why = "what the files hold could not be saved first"
+    why = rewriting.problem or why
     done, rest = listed(rewriting.done, request.cwd), listed(fixes.keys() - rewriting.done, request.cwd)
     return [
         done and f"A hook changed your lines in {done}, and those changes are now in the files.",
-        rest and f"A hook's changes to {rest} hit lines that a peer has changed, and were not carried back.",
+        rest and f"A hook's changes to {rest} were not carried back: {why}.",
     ]
 
 
@@ -9548,9 +9701,9 @@ def commit_own(ctx: Context, request: Request, message: bytes) -> str:
         with ctx.ledger:
             ctx.ledger.put(Authorship(key=key, actor=me.id, mark=ctx.ledger.tick(), at=ctx.now))
     lines = carry_back(ctx, request, committer.fixes) if committer.fixes else []
-    ctx.log("commit", me, listed(share.contents, "", 3))
     if code:
         return report(lines, "git commit failed, and nothing was committed")
+    ctx.log("commit", me, listed(share.contents, "", 3))
     return report(lines + share.remarks(request.cwd), "")
 
 
@@ -9596,12 +9749,16 @@ def commit_command(request: Request) -> str:
 
 
 def take_out_of_index(ctx: Context, checkout: Checkout, changes: dict[str, Rewrite]) -> None:
-    """Lines that were staged and then undone would be in the next plain commit, whoever made it."""
+    """Lines that were staged and then undone would be in the next plain commit, whoever made it. Where they cannot be
+    told from the rest, the file is unstaged: to stage the file as it is would take in a peer's lines."""
     git = ctx.git(checkout)
     status = git.status("-uno")
     staged = git.staged([name for name in map(checkout.name_of, changes) if status.get(name, " ")[0] != " "])
-    pairs = {name: changes[f"{checkout.root}/{name}"] for name in staged}
-    if contents := {name: merged_content(*pairs[name], staged[name]) or pairs[name][1] for name in staged}:
+    head, contents = git.contents("HEAD", staged), {}
+    for name, content in staged.items():
+        before, after = changes[f"{checkout.root}/{name}"]
+        contents[name] = merged_content(before, after, content) or head[name] or after
+    if contents:
         import tempfile
 
         with tempfile.TemporaryDirectory(prefix="collision-guard-") as folder:

@@ -914,3 +914,72 @@ def test_a_thousand_edits_keep_the_state_folder_bounded(w):
             sizes.append((len(files), sum(path.stat().st_size for path in files)))
     assert sizes[1][0] <= sizes[0][0] and sizes[1][1] < min(sizes[0][1] + 20_000, 1_000_000)
     assert owned(a) == ["+version 1000 " + "x" * 200, "-line 05"]
+
+
+def test_lines_that_a_reset_uncommits_are_still_under_the_change_that_replaced_them(w):
+    a, b = w.sessions(2)
+    a.write("new.py", "one\ntwo\n")
+    ran(a.guard("commit", "-m", "Add it"))
+    b.swap("new.py", "two", "three")
+    run(a, "git reset -q HEAD~")
+    assert owned(a) == ["+one", "+two"]
+    ran(b.guard("undo", "new.py"))
+    assert w.text("new.py") == "one\ntwo\n"
+
+
+def test_an_undo_after_the_person_reset_their_commit_gives_their_line_back(w):
+    by_hand(w, PAY, "line 05", "the person's")
+    w.sh("git commit -qam mine")
+    a = w.session()
+    a.swap(PAY, "the person's", "the agent's")
+    w.sh("git reset -q --soft HEAD~")
+    ran(a.guard("undo", PAY))
+    assert w.text(PAY) == LINES.replace("line 05", "the person's")
+
+
+@pytest.mark.parametrize(
+    "command, theirs", [(f"sed -i.bak 's/line 05/precious/' {PAY}", MINE), ("git cherry-pick -n topic", [])]
+)
+def test_a_change_committed_on_another_branch_is_no_work_of_its_writer_when_a_peer_repeats_it(w, command, theirs):
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05", "precious")
+    run(a, "git switch -qc topic && git commit -qam topic")
+    run(a, "git switch -q main")
+    run(b, command)
+    assert (owned(a), owned(b, PAY)) == ([], theirs)
+
+
+def test_a_line_that_its_writer_gave_up_belongs_to_whoever_appends_it_again(w):
+    a, b = w.sessions(2)
+    run(a, f"echo dist/ >> {PAY}")
+    ran(a.guard("undo", PAY))
+    run(b, f"echo dist/ >> {PAY}")
+    assert (owned(a), owned(b)) == ([], ["+dist/"])
+
+
+def test_an_undo_of_lines_that_were_staged_and_changed_again_stages_none_of_a_peers(w):
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05", "first")
+    run(a, f"git add {PAY}")
+    a.swap(PAY, "first", "again")
+    b.swap(PAY, "line 30", "second")
+    ran(a.guard("undo", PAY))
+    assert w.sh("git diff --cached").stdout == ""
+    assert owned(b) == THEIRS
+
+
+def test_a_damaged_copy_keeps_no_note_from_being_heard(w):
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05", "line 5!")
+    run(b, "git checkout .")
+    for copy in (w.state / "rescue").rglob("*.saved"):
+        copy.write_bytes(b"cut short")
+    assert "wrote over your work" in a.read(CART).notes
+
+
+def test_an_edit_whose_old_text_is_not_there_is_not_called_safe(w):
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05", "say \u201chello\u201d")
+    given = {"file_path": str(w.root / PAY), "old_string": 'say "hello"', "new_string": "say nothing"}
+    denial = b.call("Edit", given).denial
+    assert "holds" in denial and "safe" not in denial

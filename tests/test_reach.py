@@ -8,7 +8,7 @@ import sys
 import pytest
 from test_git import ask, named
 from test_sharing import follow, run_as, shell_of
-from world import CART, LINES, PAY, TAX, World, restore_id
+from world import CART, LINES, PAY, TAX, Agent, World, restore_id
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs shell scripts as programs, or the process table")
 
@@ -75,6 +75,10 @@ def history(tmp_path_factory):
         ("git -C ../merged reset --keep main", "theirs"),
         ("git reset --soft origin/main && git commit -m squashed", "main"),
         ("git reset main", "main"),
+        ("cd ../shop && git reset --soft $(git merge-base HEAD mine)", "main"),
+        ("cd ../shop && git reset --hard $(git rev-parse HEAD~1)", "main"),
+        ("git merge parked && git -C ../shop reset --hard HEAD~", "main"),
+        ("git switch -q --detach main && git merge old && git reset --hard HEAD~", "main"),
         ("rtk git branch -D parked", "parked"),
     ],
 )
@@ -96,6 +100,10 @@ def test_losing_a_peers_commit_is_denied_once_from_any_worktree(history, command
     git rebase main && git push --force-with-lease
     git rebase -i HEAD~2
     git merge main
+    git merge parked && git branch -D parked
+    git rebase origin/main && git push -f origin HEAD:main
+    git merge main && git reset --soft main && git commit -m squashed
+    git push -f origin $(git branch --show-current)
     git push -f
     git push -f origin old:mine
     git push origin HEAD:main
@@ -159,6 +167,57 @@ def test_a_peers_commit_is_still_its_own_after_it_rebased_it(w):
     w.sh("git commit -q --allow-empty -m later")
     a.bash("git rebase -q main && git switch -q --detach")
     assert a.id in b.bash("git branch -D side").denial
+
+
+def test_a_commit_that_a_peer_rebased_stays_its_makers(w):
+    w.sh(f"git switch -q feature && echo more >> {TAX} && git commit -qam more && git switch -q main")
+    a, b = w.sessions(2)
+    commits(a, PAY)
+    b.insist(b.bash("git pull -q --rebase . feature"))
+    assert a.id in b.bash("git commit --amend -m better", run=False).denial
+    assert not a.bash("git commit --amend -m better", run=False).denial
+
+
+def test_a_forced_push_of_the_branch_that_git_names_is_judged(w):
+    with_remote(w)
+    a, b = w.session(w.worktree("side")), w.session()
+    commits(a, PAY, "git push -q origin HEAD:main")
+    assert a.id in ask(b, "git push -f origin $(git branch --show-current)").denial
+
+
+@pytest.mark.parametrize(
+    "command, denied",
+    [
+        ("git fetch origin pull/7/head:pr7 && git checkout pr7", True),
+        ("git branch topic && git checkout topic", True),
+        ("git fetch && git checkout FETCH_HEAD", True),
+        ("gh -R dev/shop pr checkout 7", True),
+        ("direnv exec . git stash", True),
+        ('git rm -rf "$FOLDER"', True),
+        ("git add -A && git reset docs && git commit -m all", True),
+        (f"git fetch && git checkout {CART}", False),
+        ("git switch main || git switch -c main", False),
+        ('git checkout "$(git branch --show-current)"', False),
+        (f"git add -A && git reset {PAY} && git commit -m mine", False),
+    ],
+)
+def test_a_git_command_is_judged_after_those_before_it(w, command, denied):
+    a = w.session()
+    a.edit(PAY)
+    assert bool(ask(a, command).denial) == denied
+
+
+def test_a_worktree_inside_the_checkout_is_out_of_reach_of_its_stash(w):
+    w.sh("git worktree add -q .claude/worktrees/side -b side")
+    a, b = w.session(w.root / ".claude/worktrees/side"), w.session()
+    a.edit(PAY)
+    assert ask(b, "git stash -u").silent and ask(b, "git add -A").silent
+    assert a.id in ask(b, "git clean -ffd").denial
+
+
+def test_ones_own_switch_is_no_news_though_the_call_went_on_elsewhere(w):
+    w.worktree("side")
+    assert w.session().bash("git switch -q feature && git -C ../side stash").silent
 
 
 def test_a_squash_onto_a_commit_of_nobodys_passes(w):
@@ -239,6 +298,58 @@ def test_news_covers_the_rest_of_its_batch_and_comes_with_the_other_reasons(w):
 
 
 # What a denial lets through
+
+
+@commands("""
+    git stash && git worktree add ../side -b side && cd ../side && git stash pop
+    collision-guard commit -m mine && git switch feature
+    collision-guard undo src/cart.py && git stash
+    collision-guard wait src/tax.py; git commit -am all
+""")
+def test_the_retry_goes_through_though_the_call_also_takes_a_way_on(w, command):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.edit(CART)
+    assert b.bash(command, run=False).denial
+    assert not b.retry().denial
+
+
+def test_the_offered_worktree_is_made_from_outside_the_checkout_too(w):
+    a, b = w.session(), w.session(w.folder)
+    a.edit(PAY)
+    follow(b, b.bash("cd shop && git stash").denial, "worktree")
+    assert len(list(w.folder.glob("shop-*/.git"))) == 1
+
+
+def test_during_a_merge_no_commit_is_offered_that_would_refuse(w):
+    w.sh(f"git switch -q feature && echo one >> {CART} && git commit -qam one && git switch -q main")
+    w.sh(f"echo two >> {CART} && git commit -qam two")
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.bash("git merge feature")
+    denial = b.bash("git add -A && git commit --no-edit").denial
+    assert "by name" in denial and "commit -m" not in denial
+
+
+def test_a_file_that_a_git_command_was_denied_is_said_to_be_free(w):
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    assert b.bash(f"git rm -f {PAY}").denial
+    a.bash("git commit -qam done")
+    assert "now free" in b.read(CART).notes
+
+
+@commands("""
+    HUSKY=0 git commit -m mine src/cart.py
+    git -c core.hooksPath=/dev/null commit -m mine src/cart.py
+""")
+def test_a_commit_with_its_hooks_turned_off_sets_nothing_aside(w, command):
+    w.sh("mkdir .git/hooks && echo 'npx lint-staged' > .git/hooks/pre-commit")
+    a, b = w.sessions(2)
+    a.edit(PAY)
+    b.edit(CART)
+    assert b.bash(command, run=False).silent
+    assert b.bash("git commit -m mine src/cart.py", run=False).denial
 
 
 def test_a_denial_lets_only_the_same_subcommand_through(w):
@@ -470,6 +581,19 @@ def stashed(w):
     return a, b
 
 
+@commands("""
+    git stash pop stash
+    git stash drop refs/stash@{0}
+    git stash && make test; git stash pop
+""")
+def test_a_peers_entry_is_guarded_under_any_name_and_after_a_stash_of_nothing(stashed, command):
+    assert stashed[0].id in stashed[1].bash(command, run=False).denial
+
+
+def test_a_pop_after_a_stash_of_what_a_script_changed_is_ones_own(stashed):
+    assert stashed[1].bash("make && git stash && git stash pop", run=False).silent
+
+
 def test_a_writer_is_told_that_a_peer_took_its_stash_entry(w, stashed):
     a, b = stashed
     assert b.bash("git stash pop").denial and not b.retry().denial
@@ -547,6 +671,9 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows who
     for p in $(lsof -ti tcp:{port} -sTCP:LISTEN); do kill $p; done
     fuser -k {port}/tcp
     npx kill-port {port}
+    lsof -ti :{port} | head -1 | xargs kill
+    PID=$(lsof -ti:{port} || true); [ -n "$PID" ] && kill -9 "$PID"
+    ps -ef | grep -v grep | grep '{site}\\|none' | tr -s ' ' | cut -d' ' -f2 | xargs kill
 """)
 def test_a_kill_that_would_reach_a_peers_process_is_denied_once(serving, command):
     peer, server = serving
@@ -572,6 +699,9 @@ def test_a_kill_that_would_reach_a_peers_process_is_denied_once(serving, command
     lsof -ti:{port}
     fuser {port}/tcp
     echo kill {pid}
+    ps aux | grep {name} | grep none{site} | awk '{{print $2}}' | xargs kill
+    ps aux | grep {name} | grep -v {site} | awk '{{print $2}}' | xargs kill
+    ps aux | grep -v grep | awk '/none{site}/ {{print $2}}' | xargs kill
 """)
 def test_a_command_that_kills_nothing_of_a_peers_passes_in_silence(serving, command):
     peer, server = serving
@@ -622,3 +752,38 @@ def test_when_git_does_not_answer_a_discard_is_judged_from_the_ledger(rough):
     assert not b.bash("git reset --hard").denial
     assert a.guard("restore", restore_id(a.read(CART).notes)).returncode == 0
     assert rough.text(PAY) == LINES + "edited\n"
+
+
+@posix
+def test_when_git_fails_at_once_a_discard_is_judged_from_the_ledger(rough):
+    a, b = rough.sessions(2)
+    a.edit(PAY)
+    (rough.root / ".git/index").write_bytes(b"not an index")
+    assert a.id in b.bash("git reset --hard", run=False).denial
+    done = a.guard("commit", "-m", "mine")
+    assert done.returncode == 1 and "git fails" in done.stderr
+
+
+@linux
+def test_a_process_that_was_started_before_a_clear_is_the_new_sessions(w):
+    a, b = w.sessions(2)
+    with subprocess.Popen(["cat"], env=shell_of(a), stdin=subprocess.PIPE) as process:
+        a.event("SessionEnd", reason="clear")
+        heir = Agent(w, a.host, "after-clear", a.cwd)
+        heir.event("SessionStart", source="clear")
+        assert heir.id in b.bash(f"kill {process.pid}", run=False).denial
+        assert heir.bash(f"kill {process.pid}", run=False).silent
+
+
+@commands("""
+    npm create vite web && cd web && npm install axios
+    npm install --location=global prettier
+    yarn install --mode skip-build
+    ruff check --fix --cache-dir src docs
+""")
+def test_a_command_that_leaves_the_manifest_and_the_source_alone_passes(w, command):
+    a = w.session()
+    a.write("package.json", "{}")
+    a.edit(PAY)
+    assert ask(a, command).silent
+    assert ask(a, "npm install axios").denial
