@@ -4,7 +4,8 @@
 The guard sits in the hooks of every session, and all of them share one ledger. It keeps two things apart.
 
 It predicts only in order to deny. Before a call, it reads the call's text, runs none of it, and lists what the call
-would touch. One transaction then compares that list with what peers hold, and either denies the call or reserves it:
+would touch. Rules compare that list with what peers hold. One transaction then makes sure that no claim has changed
+meanwhile, and either records the denial or reserves what the call will write:
 
     payload -> Call -> Plan of Effects -> check() -> Verdict -> reply
 
@@ -18,22 +19,25 @@ works out who did it and what it did to whose lines. It is safe to call at any t
 
     actor    a session or one of its subagents. A peer is any other live actor.
     batch    the tool calls of one message from the model, which reads all of their results together
-    door     a way in for hook events: the command hook, or the plugin's resident server
+    claim    an actor's hold on a resource. It begins with a write and ends when that work is committed.
+    door     a way in for hook events: the command hook, the plugin's resident server, or the standby hook, which is a
+             command hook that runs only while that server is down
     effect   what a call is predicted to do to one resource. Once the call is let through, it is kept as an intent.
     key      the one name of a resource, such as a file's real path
     script   a foreground command that may write files which its text does not name
     step     the passage from one version of a file to the next. It is made of changes, one for each place.
-    tick     a value of the ledger's one counter. Order is never told by the clock, which may jump.
+    sweep    an effect on whatever lies beneath a folder, such as that of `rm -r`
+    tick     a value of the ledger's one counter. Order is never told by the clock, which may jump. An actor's id, a
+             call's number and a claim's mark are the ticks at which they began, so they can be compared.
     work     an actor's uncommitted changes
 
-Each section has one job and uses only those above it:
+Each section has one job and uses only those above it. The longer ones have parts, under a line of dashes.
 
-    Ground      Basics, Hosts, Paths, Files, Repositories, Processes
-    Predicting  Plans, Shell syntax, Shell evaluation, Programs, Inline code, PowerShell, Git commands, Tools
+    Ground      Basics, Files, Repositories, Processes
+    Predicting  Plans, Shell, Programs, Git commands, Tools
     Knowing     Differences, Weaves, Ledger, Rescue, Wording
-    Acting      Actors, Looking, Harm, Observing, Calls, Checking, Events
-    Doors       Payloads, Wiring, Self-test, Requests, Board, Claiming, Rewriting, Shares,
-                Committing, Taking back, Commands, Server, Entry
+    Acting      Actors, Observing, Checking, Events
+    Serving     Payloads, Wiring, Commands, Doors
 
 A command hook pays for every import on every tool call, so a module that only some calls need is imported where it is
 used, and no regular expression is compiled before it is needed.
@@ -263,9 +267,8 @@ def shell_word(text: str) -> str:
     return text if safe else "'" + text.replace("'", "'\\''") + "'"
 
 
-# ======================================================================================================================
-# Hosts: all that differs from one coding agent to the next, except the shape of its payloads and replies
-# ======================================================================================================================
+# --- Hosts ------------------------------------------------------------------------------------------------------------
+# All that differs from one coding agent to the next, except the shape of its payloads and replies.
 
 PERSON = "person"  # in place of a host, for someone at a terminal
 COMMON_EVENTS = {
@@ -363,8 +366,11 @@ def settings_folder(name: str) -> str:
 
 
 # ======================================================================================================================
-# Paths: one name for each file. Paths are absolute and use forward slashes on every system.
+# Files: the disk, as the rest of the guard sees it
 # ======================================================================================================================
+
+# --- Paths ------------------------------------------------------------------------------------------------------------
+# One name for each file. Paths are absolute and use forward slashes on every system.
 
 
 def absolute(path: str, cwd: str) -> str:
@@ -485,9 +491,8 @@ def is_guarded(real: str, settings: Settings) -> bool:
     return not (is_device(real) or is_beneath(real, settings.home) or matches_any(real, settings.ignore))
 
 
-# ======================================================================================================================
-# Files: bounded reading, private and atomic writing, and running other programs
-# ======================================================================================================================
+# --- Reading and writing ----------------------------------------------------------------------------------------------
+# Bounded reading, private and atomic writing, and running other programs.
 
 ABSENT = "absent"  # the stamp and digest of a file that is not there
 NO_FILE, PLAIN_FILE, PROGRAM_FILE, LINK = b"", b"100644", b"100755", b"120000"  # modes, as git spells them
@@ -816,6 +821,10 @@ class Git:
     def text(self, *words: str) -> str:
         return os.fsdecode(self.output(*words)).strip()
 
+    def head(self) -> str:
+        """Or "" in a repository that has no commit yet."""
+        return self.text("rev-parse", "-q", "--verify", "HEAD")
+
     def names(self, verb: str, *words: str, given: Iterable[str] = ()) -> list[str]:
         output = self.output(verb, "-z", *words, data=os.fsencode("".join(name + "\0" for name in given)))
         return os.fsdecode(output).split("\0")[:-1]
@@ -1053,7 +1062,7 @@ class Plan:
         self.kills: list[tuple[str, str]] = []  # how each target is picked (pid, port, name or line), and by what
         self.shreds: list[str] = []
         self.makes: list[tuple[str, str]] = []  # COMMIT or STASH, and the checkout, for each command that may make one
-        self.guard_command: list[str] = []  # its folder and arguments, if it runs one of the guard's own commands
+        self.own_command: list[str] = []  # its folder and arguments, if it runs one of the guard's own commands
         self.script_folder: str | None = None  # where it first runs something whose writes its text does not tell
         self.publishes = False  # it commits or pushes
         self.obeys = False  # it takes a way on that a git denial offers
@@ -1113,8 +1122,11 @@ def everything(_path: str) -> bool:
 
 
 # ======================================================================================================================
-# Shell syntax: text to a tree, and a program's words to its options. It knows no command.
+# Shell: reads a command as bash or zsh would, and runs none of it
 # ======================================================================================================================
+
+# --- Syntax -----------------------------------------------------------------------------------------------------------
+# Text to a tree, and a program's words to its options. It knows no command.
 
 TEXT, VARIABLE, OUTPUT, PIPE = "text", "variable", "output", "pipe"  # the kinds of a word's parts
 TOKEN = (
@@ -1472,9 +1484,8 @@ class Args:
         return self.operands[number] if number < len(self.operands) else default
 
 
-# ======================================================================================================================
-# Shell evaluation: walks the tree as a shell would, running nothing. A branch that may be taken counts as taken.
-# ======================================================================================================================
+# --- Evaluation -------------------------------------------------------------------------------------------------------
+# Walks the tree as a shell would, running nothing. A branch that may be taken counts as taken.
 
 PLACES = ("TMPDIR", "TEMP", "USERPROFILE", "APPDATA", "LOCALAPPDATA")  # the same for the guard as for the shell
 
@@ -1952,9 +1963,8 @@ FLOW: dict[str, Callable[[Shell, Node, Output], Output]] = {
 }  # fmt: skip
 
 
-# ======================================================================================================================
-# Shell builtins: the programs that change the shell's own state, make text, or run other programs
-# ======================================================================================================================
+# --- Builtins ---------------------------------------------------------------------------------------------------------
+# The programs that change the shell's own state, make text, or run other programs.
 
 
 def change_folder(sh: Shell, run: Run) -> Output:
@@ -2100,8 +2110,11 @@ def subcommands(rows: dict[str, Program], valued: str = "", folder: str = "") ->
 
 
 # ======================================================================================================================
-# File programs: what each kind of program does to the files that it is given
+# Programs: what each program that the guard knows would do, given its words
 # ======================================================================================================================
+
+# --- File programs ----------------------------------------------------------------------------------------------------
+# What each kind of program does to the files that it is given.
 
 
 def viewer(valued: str = "") -> Program:
@@ -2426,9 +2439,8 @@ def package_manager(manifest: str, locks: str = "", bare: str = "") -> Program:
     return manage
 
 
-# ======================================================================================================================
-# List programs: those whose output names files to change or processes to kill
-# ======================================================================================================================
+# --- List programs ----------------------------------------------------------------------------------------------------
+# Those whose output names files to change or processes to kill.
 
 PROCESSES = "\x01"  # starts a word that stands for the pids that a lookup would print: how it picks them, and by what
 
@@ -2553,9 +2565,8 @@ def kill(sh: Shell, run: Run) -> None:
             sh.plan.kills.append(("pid", word.lstrip("-")))
 
 
-# ======================================================================================================================
-# Inline code: the files that a Python or JavaScript snippet names by a literal or a variable. The rest is observed.
-# ======================================================================================================================
+# --- Inline code ------------------------------------------------------------------------------------------------------
+# The files that a Python or JavaScript snippet names by a literal or a variable. The rest is observed.
 
 # A function's last name, with what it does to its arguments. In Python it counts only when imported from a module.
 CODE_CALLS = {
@@ -2732,12 +2743,11 @@ def interpreter(read: Callable[[Shell, list[str], str], None], inline: str, valu
 
 def own_command(sh: Shell, run: Run) -> None:
     """The hook does for the command what a sandbox keeps it from doing, and can tell it which subagent ran it."""
-    sh.plan.guard_command = [sh.cwd, *run.words]
+    sh.plan.own_command = [sh.cwd, *run.words]
 
 
-# ======================================================================================================================
-# Services: which ones a command starts or stops
-# ======================================================================================================================
+# --- Services ---------------------------------------------------------------------------------------------------------
+# Which ones a command starts or stops.
 
 EVERY_SERVICE = "service:all"  # as pm2 and supervisorctl spell it
 COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
@@ -2829,9 +2839,8 @@ def compose_project(folder: str, files: Sequence[str]) -> str:
     return named or os.path.basename(os.path.dirname(files[0]) if files else folder or UNKNOWN).lower()
 
 
-# ======================================================================================================================
-# PowerShell: its words and cmdlets. Any other program is one of the shell's.
-# ======================================================================================================================
+# --- PowerShell -------------------------------------------------------------------------------------------------------
+# Its words and cmdlets. Any other program is one of the shell's.
 
 POWERSHELL_TOKEN = (
     r"<#[\s\S]*?(?:#>|\Z)|#[^\n]*|`\r?\n|@'[\s\S]*?(?:\n'@|\Z)|@\"[\s\S]*?(?:\n\"@|\Z)|[\d*]?>>?(?:&\d)?|&&|\|\||@?[({]"
@@ -3051,9 +3060,8 @@ def windows_shell(sh: Shell, run: Run) -> Output | None:
     return None if UNKNOWN in text else run_powershell(sh.fork(), text)
 
 
-# ======================================================================================================================
-# Program table: every program that the guard knows
-# ======================================================================================================================
+# --- Program table ----------------------------------------------------------------------------------------------------
+# Every program that the guard knows.
 
 REVISION = UNKNOWN + "revision:"  # starts a word that stands for a commit's id: unknown as text, but git can be asked
 GIT_QUESTIONS = (  # subcommands that change no file and take no commit off a branch
@@ -3307,7 +3315,8 @@ class Repo:
         return self.status[0] | self.status[1]
 
     def ignored(self, each_file: bool = False) -> set[str]:
-        return set(self.git.names("ls-files", "-o", "-i", "--exclude-standard", *["--directory"] * (not each_file)))
+        option = [] if each_file else ["--directory"]
+        return set(self.git.names("ls-files", "-o", "-i", "--exclude-standard", *option))
 
     def without_repositories(self, names: set[str]) -> set[str]:
         """Git does not reach into a repository or a worktree that lies inside this one."""
@@ -3753,7 +3762,7 @@ def git_rm(repo: Repo, args: Args) -> None:
 
 def git_mv(repo: Repo, args: Args) -> None:
     if not args.has("-n"):
-        words = ["mv", *["-n"] * (not args.has("-f --force")), "--", *args.operands]
+        words = ["mv", "-f" if args.has("-f --force") else "-n", "--", *args.operands]
         copy_files(new_shell(repo.plan, repo.command.cwd), Run(words, Output()))
 
 
@@ -4317,7 +4326,7 @@ class Piece:
     With `past`, they are history: their removal was committed, so they are nobody's work even if they come back.
     """
 
-    __slots__ = ("born", "died", "flips", "head", "here", "past", "safe", "text", "undid", "was")
+    __slots__ = ("born", "died", "flips", "head", "here", "hit", "hit_is_committed", "past", "text", "was")
 
     def __init__(self, text: bytes, born: Change, here: bool, head: bool) -> None:
         self.text, self.born, self.here, self.head = text, born, here, head
@@ -4326,16 +4335,26 @@ class Piece:
         self.flips: tuple[int, ...] = ()  # the ticks of the last steps that brought them or took them away
         # These three are not stored. They say what the present step did.
         self.was = here  # they were in the file before it
-        self.undid: Change | None = None  # the change that it hit by flipping them
-        self.safe = False  # that change is in a commit
+        self.hit: Change | None = None  # the change that it undid: `born` if they went, `died` if they came back
+        self.hit_is_committed = False  # so git can give that change back
 
     def with_text(self, text: bytes) -> Piece:
         piece = Piece(text, self.born, self.here, self.head)
-        piece.died, piece.past, piece.flips, piece.was, piece.undid, piece.safe = self.marks()[3:]
+        piece.died, piece.past, piece.flips, piece.was, piece.hit, piece.hit_is_committed = self.marks()[3:]
         return piece
 
     def marks(self) -> tuple[Any, ...]:
-        return self.born, self.here, self.head, self.died, self.past, self.flips, self.was, self.undid, self.safe
+        return (
+            self.born,
+            self.here,
+            self.head,
+            self.died,
+            self.past,
+            self.flips,
+            self.was,
+            self.hit,
+            self.hit_is_committed,
+        )
 
     def pending_add(self) -> Change | None:
         """The uncommitted change that adds it. Lines that a peer has built on are still their writer's to commit."""
@@ -4354,8 +4373,8 @@ class Piece:
 
     def is_real_harm(self) -> bool:
         """What the step undid here is more than formatting, and more than a removal that it has made as well."""
-        is_removed_anew = self.here == self.was and self.undid is not self.born
-        return self.undid is not None and self.undid.kind != COSMETIC and not is_removed_anew
+        is_removed_anew = self.here == self.was and self.hit is not self.born
+        return self.hit is not None and self.hit.kind != COSMETIC and not is_removed_anew
 
     def was_here_at(self, tick: int) -> bool:
         return self.here != (sum(flip > tick for flip in self.flips) % 2 == 1)
@@ -4365,9 +4384,9 @@ class Piece:
         self.flips = self.flips[:-1] if tick in self.flips else (*self.flips[1 - MAX_FLIPS :], tick)
 
     def flip(self, harms: bool = True) -> None:
-        if harms and self.here == self.was and not self.undid:
-            self.undid = self.born if self.here else self.died
-            self.safe = self.past or (self.here and self.head)
+        if harms and self.here == self.was and not self.hit:
+            self.hit = self.born if self.here else self.died
+            self.hit_is_committed = self.past or (self.here and self.head)
         self.here = not self.here
 
 
@@ -4378,7 +4397,7 @@ class Step:
         self.actor, self.tick = actor, tick
         self.how = how  # SCRIPT if no call named the file, so also for the person
         self.seen = 0  # the tick of the version that it last read
-        self.began = 0  # and that of its session's start
+        self.began = 0  # and that of its session's start, which is that session's id
         self.is_unattended = False  # it ran in the background, so the change may as well be the person's
         self.foretold: range | None = None  # the bytes that an Edit was to replace, if more than that has changed
         self.removes = False  # it leaves no file
@@ -4413,6 +4432,9 @@ class Step:
         ours = self.actor in (piece.born.actor, (piece.died or piece.born).actor) and not piece.past
         puts_back = piece.head and (not piece.died or text in piece.text)
         return not (piece.here or piece.was) and (ours or puts_back or not self.deliberate)
+
+
+# --- Fitting a new text among the pieces ------------------------------------------------------------------------------
 
 
 def text_of(pieces: Iterable[Piece], side: str = "here") -> bytes:
@@ -4567,6 +4589,9 @@ def interleave(
     return going, [piece for piece, number in numbered if number >= 0], made
 
 
+# --- Following a step in the file -------------------------------------------------------------------------------------
+
+
 def undo_changes(pieces: Sequence[Piece], is_chosen: Callable[[Change], bool]) -> None:
     """As if those uncommitted changes had never been made. A removed file comes back with all that it held."""
     is_removed = not any(piece.here for piece in pieces)
@@ -4704,22 +4729,27 @@ def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
 
 
 def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) -> None:
-    """Flips the pieces of one difference, and says whose change that is."""
+    """Flips the pieces of one difference, and says whose change that is. Mere formatting harms nobody: it joins the
+    uncommitted change whose lines it touches, or else is a COSMETIC change of the step's."""
     kind = SCRIPTED if step.how == SCRIPT or step.is_unattended else "" if step.has_foretold(splice) else PROBABLE
     change = Change(step.actor, step.tick, kind)
     new = Piece(splice.text, change, here=True, head=False)
     new.was = False
     above = [piece for piece in pieces[max(0, where.start - 1) : where.start] if piece.here]
     going, back, made = interleave(pieces, where, "here", new, lambda piece: step.may_bring_back(piece, splice.text))
-    spacing = not step.quotes and step.how != REPLACE and not any(p.text.strip() for p in going + made + back)
+
+    # Blank lines that a program adds or removes are formatting. An Edit or a Write meant them.
+    only_blank_lines = not step.quotes and step.how != REPLACE and not any(p.text.strip() for p in going + made + back)
+    is_formatting = splice.kind == REFORMATTED or only_blank_lines
     # An Edit that only indents a committed line may well be a fix, so it is work, and to undo it is a loss.
-    undoes = any(piece.head and piece.died and piece.died.kind != COSMETIC for piece in back)
-    harms = (splice.kind == CHANGED and not spacing) or undoes
+    undoes_a_fix = any(piece.head and piece.died and piece.died.kind != COSMETIC for piece in back)
+    harms = (splice.kind == CHANGED and not only_blank_lines) or undoes_a_fix
     owners = [piece.born for piece in going or above if piece.pending_add()]
-    if owners and not harms:  # formatting changes no owner
+    if owners and not harms:
         change = max(owners, key=lambda owner: owner.tick)
-    elif (splice.kind == REFORMATTED or spacing) and not (step.quotes and step.has_foretold(splice)):
+    elif is_formatting and not (step.quotes and step.has_foretold(splice)):
         change.kind = COSMETIC
+
     for piece in made:
         piece.born = change
     for piece in back:
@@ -4814,11 +4844,14 @@ def flip_exactly(pieces: list[Piece], new: bytes, step: Step) -> None:
 def mark_undone(pieces: list[Piece], step: Step) -> None:
     """A peer's change of which nothing is left, with nothing new in its place, was undone and not built on. So is any
     in a file that was removed."""
-    hit = [piece for piece in pieces if piece.undid is piece.born and piece.pending_add()]
+    hit = [piece for piece in pieces if piece.hit is piece.born and piece.pending_add()]
     standing = {p.born if p.here else p.died for p in (pieces if hit else ()) if p.here or not p.was}
     for piece in hit:
         if step.removes or standing.isdisjoint((piece.born, piece.died)):
             piece.died = None
+
+
+# --- Following HEAD ---------------------------------------------------------------------------------------------------
 
 
 def is_committed_with(piece: Piece, chosen: Collection[Change]) -> bool:
@@ -4906,8 +4939,11 @@ def mark_committed(pieces: Iterable[Piece], found: Change | None) -> Iterator[Ch
         if piece.past and piece.here:  # as on another branch, where its removal was never made
             piece.died = None
         piece.past = not (piece.head or piece.here or found)
-        piece.safe = piece.safe or piece.head == piece.was
+        piece.hit_is_committed = piece.hit_is_committed or piece.head == piece.was
         yield from [change] if change and not found else []
+
+
+# --- The weave of one file --------------------------------------------------------------------------------------------
 
 
 def prune(pieces: list[Piece], found: Change) -> None:
@@ -4931,8 +4967,9 @@ class Weave:
     """Two strands of pieces: the file's mode, which also says whether it exists, and its lines."""
 
     def __init__(self, content: Content, found: Change) -> None:
-        self.found = found
-        self.strands = [([Piece(text, found, here=True, head=True)] if text else []) for text in content]
+        self.found = found  # the change that stands for whatever the file held when it was first looked at
+        self.mode, self.lines = ([Piece(text, found, here=True, head=True)] if text else [] for text in content)
+        self.strands = self.mode, self.lines
 
     @classmethod
     def loaded(cls, data: bytes, heir_of: Callable[[int], int]) -> Weave:
@@ -4967,34 +5004,35 @@ class Weave:
         return b"".join([header.encode(), b"\n", *(piece.text for piece in self.pieces())])
 
     def pieces(self) -> list[Piece]:
-        return self.strands[0] + self.strands[1]
+        return self.mode + self.lines
 
     def flipped(self) -> list[Piece]:
         return [piece for piece in self.pieces() if piece.here != piece.was]
 
     def content(self, side: str = "here") -> Content:
-        return text_of(self.strands[0], side), text_of(self.strands[1], side)
+        return text_of(self.mode, side), text_of(self.lines, side)
 
-    def spelled(self, spell: Callable[[list[Piece]], bytes]) -> Content:
-        """Lines need a file to stand in, even when it was somebody else who made it."""
+    def built_by(self, spell: Callable[[list[Piece]], bytes]) -> Content:
+        """The mode and the text that `spell` makes of each strand. Lines need a file to stand in, even when it was
+        somebody else who made it."""
         mode, text = map(spell, self.strands)
         return mode[-6:] or (self.content()[0] or PLAIN_FILE) * bool(text), text
 
     def remover(self) -> Change | None:
         """The change that removed the file. What others had removed from it is no work of theirs until it is back."""
-        removals = (piece.pending_removal() or STRAY for piece in self.strands[0] if piece.head)
-        return None if text_of(self.strands[0]) else next(removals, None)
+        removals = (piece.pending_removal() or STRAY for piece in self.mode if piece.head)
+        return None if text_of(self.mode) else next(removals, None)
 
     def uncommitted(self) -> set[Change]:
         return uncommitted_in(self.pieces())
 
     def with_work(self, chosen: Collection[Change]) -> Content:
         """To remove the file removes all of it, also the lines that somebody else had removed before."""
-        is_removal = text_of(self.strands[0], "head") and not with_work(self.strands[0], chosen)
-        return (NO_FILE, b"") if is_removal else self.spelled(lambda pieces: with_work(pieces, chosen))
+        is_removal = text_of(self.mode, "head") and not with_work(self.mode, chosen)
+        return (NO_FILE, b"") if is_removal else self.built_by(lambda pieces: with_work(pieces, chosen))
 
     def without_work(self, actor: int, probable_too: bool) -> Content:
-        return self.spelled(lambda pieces: without_work(pieces, is_undoable(pieces, actor, probable_too)))
+        return self.built_by(lambda pieces: without_work(pieces, is_undoable(pieces, actor, probable_too)))
 
     def prerequisites(self, chosen: set[Change]) -> set[Change]:
         """The other uncommitted changes that these build on: those whose lines they remove, and a move of the file."""
@@ -5013,7 +5051,7 @@ class Weave:
         if ends == {True} and is_text(text) and b"\r" not in text:
             text = text.replace(b"\n", b"\r\n")
         found = self.found if is_first else None
-        return follow_commit(self.strands[0], mode, found) | follow_commit(self.strands[1], text, found)
+        return follow_commit(self.mode, mode, found) | follow_commit(self.lines, text, found)
 
     def take_reset(self, content: Content) -> None:
         """HEAD has gone back, which commits nothing. So lines that leave it, and that an uncommitted change had
@@ -5030,13 +5068,15 @@ class Weave:
     def spare_reformatted(self, committed: bytes) -> None:
         """A change that the step undid is not lost if a commit has gained its lines in another format."""
         gone = [
-            piece for piece in self.strands[1] if piece.undid is piece.born and not piece.safe and weight(piece.text)
+            piece
+            for piece in self.lines
+            if piece.hit is piece.born and not piece.hit_is_committed and weight(piece.text)
         ]
         old, new = (essence(text) if gone else b"" for text in (self.content("head")[1], committed))
         lacking = {p.born for p in gone if new.count(essence(p.text)) <= old.count(essence(p.text))}
         spared = {piece.born for piece in gone} - lacking
         for piece in self.pieces():
-            piece.safe = piece.safe or piece.undid in spared
+            piece.hit_is_committed = piece.hit_is_committed or piece.hit in spared
 
     def move(self, mover: Change) -> None:
         """At a new name nothing is committed. What was is the mover's to commit, and the rest builds on that."""
@@ -5050,10 +5090,10 @@ class Weave:
         """For each actor, the pieces in which the step undid or changed its work, or its unseen committed lines."""
         harmed: dict[int, list[Piece]] = {}
         for piece in self.pieces():
-            change = piece.undid
+            change = piece.hit
             if change and (piece.here != piece.was or (not piece.here and piece.died and piece.died.tick == step.tick)):
                 is_stale = step.how == REPLACE and not step.has_seen(change) and change.tick > step.began
-                if is_stale or not piece.safe:
+                if is_stale or not piece.hit_is_committed:
                     harmed.setdefault(change.actor, []).append(piece)
         return {actor: pieces for actor, pieces in harmed.items() if any(piece.is_real_harm() for piece in pieces)}
 
@@ -5062,7 +5102,7 @@ class Weave:
         spared, change = set(harmed), Change(step.actor, step.tick)
         for piece in self.flipped():
             is_stray = piece.here != piece.head and not (piece.pending_add() or piece.pending_removal())
-            if is_stray and (piece.undid or step.how == EDIT) and piece not in spared:
+            if is_stray and (piece.hit or step.how == EDIT) and piece not in spared:
                 piece.born, piece.died = (change, None) if piece.here else (piece.born, change)
                 piece.past = False
 
@@ -5080,9 +5120,9 @@ class Weave:
                 change.tick = step.tick
 
     def mended(self, harmed: Sequence[Piece], step: Step) -> Content:
-        """The file with those pieces as they were, and without the parts of the step that hit them. If next to nothing
-        survived the step, none of it can stay."""
-        before = [piece for piece in self.strands[1] if piece.was]
+        """The version that `restore` aims at: the file with those pieces as they were, and without the parts of the
+        step that hit them. If under a tenth of the file survived the step, none of the step can stay."""
+        before = [piece for piece in self.lines if piece.was]
         if 10 * sum(len(piece.text) for piece in before if piece.here) <= sum(len(piece.text) for piece in before):
             return self.content("was")
         hit = set(harmed)
@@ -5091,7 +5131,7 @@ class Weave:
         def stands(piece: Piece) -> bool:
             return piece.was if piece in hit or piece.born in blows or piece.died in blows else piece.here
 
-        return self.spelled(lambda pieces: joined_lines(piece.text for piece in pieces if stands(piece)))
+        return self.built_by(lambda pieces: joined_lines(piece.text for piece in pieces if stands(piece)))
 
     def tally(self) -> dict[int, list[int]]:
         """Of each writer's uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
@@ -5109,7 +5149,7 @@ class Weave:
     def steps_within(self, lines: range, since: int, reader: int) -> dict[int, bool]:
         """For each later step of another actor, whether all of its changes touch these lines."""
         steps: dict[int, bool] = {}
-        for piece, span in zip(self.strands[1], self.line_numbers(self.strands[1])):
+        for piece, span in zip(self.lines, self.line_numbers(self.lines)):
             change = piece.born if piece.here else piece.died
             if change and change.tick > max(since, FOUND) and change.actor != reader:
                 touches = span.start <= lines.stop and lines.start < span.stop
@@ -5119,7 +5159,7 @@ class Weave:
     def line_numbers(self, chosen: Iterable[Piece]) -> list[range]:
         """Where those pieces stood before the step. One that was absent counts as the line after it."""
         wanted, spans, at = set(chosen), [], 1
-        for piece in self.strands[1]:
+        for piece in self.lines:
             count = len(lines_of(piece.text)) * piece.was
             spans += [range(at, at + max(count, 1))] if piece in wanted else []
             at += count
@@ -5189,7 +5229,7 @@ class Claim(Row):
     key: str = ""
     actor: int = 0
     path: str = ""
-    mark: int = 0  # the same for as long as the claim lasts
+    mark: int = 0  # the tick at which it began, by which Warned tells it from a later claim
     since: float = 0
     at: float = 0
     until: float = 0
@@ -5233,7 +5273,7 @@ class Work(Row):
     removed: int = 0
     matters: int = 1  # it is more than formatting
     private: int = 0
-    mark: int = 0  # the same for as long as there is any
+    mark: int = 0  # the tick at which it began, by which Warned tells it from later work
     at: float = 0
 
 
@@ -5293,7 +5333,7 @@ class Intent(Row):
     keys = "call, key, reads"
     call: int = 0
     key: str = ""
-    reads: int = 0  # for a read, the tick of the version that it shows
+    reads: int = 0  # 0 for a write. For a read, the tick of the version that it shows.
     actor: int = 0
     path: str = ""
     how: str = ""
@@ -5310,6 +5350,9 @@ class Intent(Row):
     manager: str = ""
     last: int = 1  # the last program of the call does it
 
+    def has_changed(self) -> bool:
+        return self.stamp != stamp_of(status_of(self.path))
+
 
 class Script(Row):
     """When a script ran, by the disk's clock. It tells whose a file that nobody followed probably is."""
@@ -5323,7 +5366,8 @@ class Script(Row):
 
 
 class Warned(Row):
-    """A denial or a note that is not to be given again."""
+    """A denial or a note that is not to be given again while its `mark` stays the same. A mark is a tick that names one
+    occasion: the claim, the stretch of uncommitted work or the reading that the denial was about."""
 
     keys = "actor, key, reason, mark"
     actor: int = 0
@@ -5332,7 +5376,9 @@ class Warned(Row):
     mark: int = 0
     path: str = ""
     at: float = 0
-    unread: str = ""  # until the model can have read it, the fingerprints of the calls that were denied for it
+    # The fingerprints of the calls that were denied for it, run together, until the model can have read the denial.
+    # While this is not empty, another call for the same thing is no retry.
+    unread: str = ""
     waiting: int = 0  # the actor would like to hear when the resource is free
 
 
@@ -5501,14 +5547,15 @@ class Ledger:
 
     def run(self, statement: str, *values: Any) -> list[Any]:
         assert self.connection
-        for waits in itertools.count(1):
+        waits = 0
+        while True:
             try:
                 return self.connection.execute(statement, [stored(value) for value in values]).fetchall()
             except sqlite3.OperationalError as error:
                 if "locked" not in str(error):
                     raise
+            waits += 1
             self.check_patience(waits)
-        return []
 
     def check_patience(self, waits: int) -> None:
         """SQLite's own timeout is per statement, so it is kept to 10 ms and the call's budget decides.
@@ -5648,7 +5695,7 @@ class Ledger:
         self.run(f"UPDATE {table_of(State)} SET tick = max(tick + 1, ?), grown = grown + ?", at_least, grown)
         return self.state().tick
 
-    def rewind(self, now: float) -> None:
+    def bring_to_present(self, now: float) -> None:
         """After the clock has gone back, what lies in the future is brought to the present."""
         for table in map(table_of, (Claim, File)):
             self.run(f"UPDATE {table} SET until = until - at + ?1 WHERE at > ?1", now)
@@ -5740,15 +5787,19 @@ MAX_RESCUED = 1000 * MB  # of all losses
 MAX_BUILT_ON = 32 * MB  # of those that are only lines which a peer built on: busy sessions make one with each edit
 MAX_LOSSES = 2000
 NOBODYS, BUILT_ON, AN_ACTORS = range(3)  # the ranks of losses. The lowest makes room first.
-MAX_SYNCED = 8  # copies of one batch that are synced to the disk: a sync for each of thousands would not fit in a hook
-VERSIONS = SAVED, LEFT, MENDED = "saved", "left", "mended"  # before the change, after it, and with the lost part undone
+MAX_SYNCED = (
+    8  # copies saved at one time that are synced to the disk: a sync for each of thousands would not fit in a hook
+)
+# The versions of a file in a loss: before the change, as the change left it, and with only the lost part undone.
+SAVED, LEFT, MENDED = "saved", "left", "mended"
 
 
 class Loss:
-    """rescue/ID/ holds the copies, and a manifest for each batch of them, so that two processes can add to one loss."""
+    """rescue/ID/ holds the copies, and a manifest for each part of them, so that two processes can add to one loss."""
 
     def __init__(self, home: str, name: str) -> None:
-        self.id, self.folder = name, f"{home}/rescue/{name}"
+        """A name that no loss can have gives an empty one."""
+        self.id, self.folder = name, f"{home}/rescue/{name if name.isalnum() else '-'}"
         self.manifests: dict[str, dict[str, Any]] = {}
         for part in (part for part in names_in(self.folder) if part.endswith(".json")):
             try:
@@ -5768,9 +5819,10 @@ class Loss:
         """Takes each file with its count of lost lines and its versions. Returns the paths of all that it wrote."""
         os.makedirs(os.path.dirname(self.folder), 0o700, exist_ok=True)
         os.makedirs(self.folder, 0o700, exist_ok=True)
-        batch, entries, written = os.urandom(3).hex(), [], {}
+        part, entries, written = os.urandom(3).hex(), [], {}
         for number, (file, lines, versions) in enumerate(files):
-            names = {content: f"{batch}-{number}.{kind}" for kind, content in reversed(versions.items())}
+            # Versions that are equal share one copy, named for the first of them.
+            names = {content: f"{part}-{number}.{kind}" for kind, content in reversed(versions.items())}
             written.update({name: data for (mode, data), name in names.items() if mode})
             copies = {
                 kind: (names[content], content[0].decode(), len(content[1])) for kind, content in versions.items()
@@ -5779,9 +5831,9 @@ class Loss:
         for number, (name, data) in enumerate(written.items()):
             write_private(f"{self.folder}/{name}", data, durable=number < MAX_SYNCED)
         manifest = {"format": FORMAT, "at": time.time(), "cause": cause, "rank": rank, "files": entries}
-        replace_file(f"{self.folder}/{batch}.json", json.dumps(manifest).encode())
+        replace_file(f"{self.folder}/{part}.json", json.dumps(manifest).encode())
         self.files += entries
-        return [f"{self.folder}/{name}" for name in (f"{batch}.json", *written)]
+        return [f"{self.folder}/{name}" for name in (f"{part}.json", *written)]
 
     def version(self, entry: dict[str, Any], kind: str) -> Content | None:
         """None if it was not kept: format 1 has only the saved version, and a file may have been too large."""
@@ -5837,7 +5889,7 @@ def checked_entry(entry: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def restored(loss: Loss, force: bool = False) -> dict[str, tuple[Content, Content | None]]:
+def plan_restore(loss: Loss, force: bool = False) -> dict[str, tuple[Content, Content | None]]:
     """For each path, what it holds and what it is to hold: None where a later change hit the same lines. It is a
     three-way merge of the mended version and the present one, from the version that the loss left."""
     results: dict[str, tuple[Content, Content | None]] = {}
@@ -5879,11 +5931,12 @@ def prune_losses(home: str, horizon: float) -> None:
 
 
 # ======================================================================================================================
-# Wording: every sentence of a denial or a note
+# Wording: the tables of denials and notes, and how names, times and commands are put in them
 # ======================================================================================================================
 
 MAX_NAMED = 10  # files in one denial
 MAX_HOLDERS = 4  # for each of its reasons
+MAX_NOTES = 10  # that are given at one event; the rest wait for the next
 
 # For each rule, what is at stake.
 OBJECTIONS = {
@@ -5934,7 +5987,7 @@ NOTES = {
     "set aside": "{other} put your uncommitted work in {files} into the stash. It is yours again when it comes back.",
     "destroyed": "You took away the work of {other} in {files} ({lines}).",
     "blamed": "Your command changed {files}, and took away the work of {other} there ({lines}).",
-    "left": "You discarded uncommitted work that an ended session left in {files} ({lines}).",
+    "abandoned": "You discarded uncommitted work that an ended session left in {files} ({lines}).",
     "outside": "You replaced {files}, which something outside any session, such as the user's editor, had changed "
     "since you read it ({lines}).",
     "committed": "{other} committed your lines in {files}, in {commit}.",
@@ -6247,7 +6300,7 @@ def hand_over(ctx: Context, giver: int, heir: int) -> None:
     ledger.afterwards.append(quiet_marker(ctx, ctx.actor(heir)))
 
 
-def take_over(ctx: Context, claims: Iterable[Claim]) -> None:
+def take_from_crashed(ctx: Context, claims: Iterable[Claim]) -> None:
     """Of these claims, those of crashed sessions end, and their undelivered messages go to the caller."""
     for claim in claims:
         if ctx.actor(claim.actor).fate:
@@ -6284,8 +6337,11 @@ def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
 
 
 # ======================================================================================================================
-# Looking: what a file holds now, who made it so, and what that did to its weave. It records nothing.
+# Observing: what has happened to files and calls, who did it, and whose work it cost
 # ======================================================================================================================
+
+# --- Looking ----------------------------------------------------------------------------------------------------------
+# What a file holds now, who made it so, and what that did to its weave. No weave is stored here.
 
 
 class Look:
@@ -6406,7 +6462,7 @@ def is_wrongly_blamed(look: Look) -> bool:
 
 
 class Survey:
-    """Looks at one batch of files, as far as time and memory allow. `count` says how many it got to."""
+    """Looks at one chunk of files, as far as time and memory allow. `count` says how many it got to."""
 
     def __init__(self, ctx: Context, paths: dict[str, str], verify: Collection[str], moves: dict[str, File]) -> None:
         self.ctx, self.verify, self.tick = ctx, verify, ctx.ledger.state().tick
@@ -6424,9 +6480,9 @@ class Survey:
             is_unreadable = look.content[1].startswith(TOO_LARGE) and size_of(path) <= MAX_COPY  # or locked, on Windows
             if not (is_unreadable or self.is_being_written(look)):
                 self.looks.append(look)
-            if size > BATCH_SIZE:
+            if size > CHUNK_SIZE:
                 break
-        unsure = (look for look in self.looks if not self.follow_without_git(look))
+        unsure = (look for look in self.looks if not self.try_without_git(look))
         for group in grouped(unsure, lambda look: (look.file.checkout, look.file.position)).values():
             self.follow_with_git(group)
 
@@ -6496,24 +6552,30 @@ class Survey:
             self.load(look)
             catch_up_weave(look, commits)
 
-    def follow_without_git(self, look: Look) -> bool:
-        """Returns whether that was enough. It is for an ordinary edit: what is committed can wait until it matters."""
+    def try_without_git(self, look: Look) -> bool:
+        """To ask git costs more than all the rest, so for an ordinary edit what is committed waits until it matters.
+        Returns False if it matters now, with the look ready for `follow_with_git`."""
         self.load(look)
-        file, found, position = look.file, look.weave.found, self.ctx.position(look.file.checkout)
-        has_head_moved = file.position != position
-        is_asked = file.key in self.verify or look.source or (found.actor and found.kind != PROBABLE)
-        if look.checkout and is_asked and (has_head_moved or self.ctx.is_command or not file.verified):
+        if look.checkout and self.needs_head(look):
             return False
-        if has_head_moved and (file.dirty or look.step.tick):
-            return False
-        if has_head_moved:  # nothing in it is at stake, so the version that is there can stand for HEAD again
-            file.position, file.verified = position, 0
+        position = self.ctx.position(look.file.checkout)
+        if look.file.position != position:  # nothing is at stake, so the version that is there can stand for HEAD again
+            look.file.position, look.file.verified = position, 0
         self.follow(look, {})
-        others = set(look.harmed) - {look.step.actor}
-        if look.checkout and not file.verified and (others or (look.harmed and look.step.how in (SCRIPT, REVERT))):
-            self.load(look)  # what looks like a loss may be in a commit
+        may_be_loss = set(look.harmed) - {look.step.actor} or (look.harmed and look.step.how in (SCRIPT, REVERT))
+        if look.checkout and may_be_loss and not look.file.verified:  # those lines may be in a commit
+            self.load(look)  # which takes the step back
             return False
         return True
+
+    def needs_head(self, look: Look) -> bool:
+        """Whether HEAD has moved under a file that has work or has changed, or somebody depends on what HEAD holds: the
+        caller of `observe`, a move, or a call that wrote the file before it could be looked at."""
+        file, found = look.file, look.weave.found
+        has_head_moved = file.position != self.ctx.position(file.checkout)
+        is_wanted = file.key in self.verify or look.source or (found.actor and found.kind != PROBABLE)
+        may_be_outdated = has_head_moved or self.ctx.is_command or not file.verified
+        return bool((is_wanted and may_be_outdated) or (has_head_moved and (file.dirty or look.step.tick)))
 
     def follow_with_git(self, looks: Sequence[Look]) -> None:
         """For files of one checkout, whose weaves were last compared with HEAD at the same position."""
@@ -6568,12 +6630,11 @@ def new_files(ctx: Context, roots: Iterable[str]) -> dict[str, str]:
     return {key: path for key, path in paths.items() if key not in seen and os.path.lexists(path)}
 
 
-# ======================================================================================================================
-# Harm: what a step cost the lines' writers, which copies that calls for, and who is told
-# ======================================================================================================================
+# --- Harm -------------------------------------------------------------------------------------------------------------
+# What a step cost the lines' writers, which copies that calls for, and who is told.
 
 MAX_STASHES = 3
-WHOLE_CALL = -1  # in place of a writer: all that an `undo` or a `restore` replaced, whoever wrote it
+ANY_WRITER = -1  # in place of a writer, for the copy of all that an `undo` or a `restore` replaced, which takes it back
 # What a hit on a writer's lines comes to, from the mildest to the gravest: the note for that writer, and the one for
 # whoever did it. Each gets a copy.
 OUTCOMES = {
@@ -6583,7 +6644,7 @@ OUTCOMES = {
     "gone": ("gone", ""),  # and no session did it
     "restored over": ("lost", ""),
     "outside": ("", "outside"),  # the person's change was replaced unseen
-    "left": ("lost", "left"),  # an ended session's, which hears of it if it is resumed
+    "abandoned": ("lost", "abandoned"),  # an ended session's, which hears of it if it is resumed
     "scripted over": ("lost", "blamed"),
     "destroyed": ("lost", "destroyed"),
 }
@@ -6604,37 +6665,37 @@ def stash_holding(ctx: Context, looks: Iterable[Look]) -> dict[Look, str]:
 
 
 def has_lost_lines(content: Content, look: Look) -> bool:
-    pieces = set(look.weave.strands[1]).intersection(itertools.chain(*look.harmed.values()))
+    pieces = set(look.weave.lines).intersection(itertools.chain(*look.harmed.values()))
     lost = {essence(line) for piece in pieces if piece.was for line in lines_of(piece.text)}
     return bool(lost) and lost <= set(map(essence, lines_of(content[1])))
 
 
 def outcome_of(ctx: Context, look: Look, writer: int, is_stashed: bool) -> str:
-    """A key of OUTCOMES, or "" if the lines were the step's to change."""
-    step, hit = look.step, [piece.undid for piece in look.harmed[writer] if piece.undid]
+    """What the step's hit on this writer's lines comes to: a key of OUTCOMES, or "" if they were the step's to
+    change."""
+    step, hit = look.step, [piece.hit for piece in look.harmed[writer] if piece.hit]
     has_seen = all(map(step.has_seen, hit))
     is_knowing = has_seen and step.actor and not step.removes
     # The text of a script or a git command does not show which lines it hits, so even harmless hits get a copy.
     harmless = "copy only" if step.how in (SCRIPT, REVERT) else ""
-    if writer == step.actor == NOBODY:
+    if writer == step.actor == NOBODY:  # the person may change their own lines
         return ""
-    if writer == step.actor:
-        # What changed during its own script may have been the person's doing.
+    if writer == step.actor:  # so may an actor, but what changed during its script may really be the person's
         is_doubtful = any(change.kind in (SCRIPTED, PROBABLE) and change.tick > step.seen for change in hit)
         return "copy only" if is_doubtful and step.how == REPLACE else harmless
-    if writer == NOBODY and step.seen and not has_seen and step.how in (REPLACE, REMOVE):
+    if writer == NOBODY and step.seen and not has_seen and step.how in (REPLACE, REMOVE):  # saved since the last read
         return "outside"
-    if writer == NOBODY:
+    if writer == NOBODY:  # there is nobody to tell, but what was destroyed unseen is kept
         return harmless if is_knowing or step.how == EDIT else "copy only"
     if is_stashed:
         return "set aside"
     if step.actor == NOBODY:
         return "gone"
-    if is_knowing and writer == ctx.actor(step.actor).parent:
+    if is_knowing and writer == ctx.actor(step.actor).parent:  # a subagent works on its parent's behalf
         return harmless
-    if not is_live(ctx, writer):
-        return "copy only" if is_knowing else "left"
-    if is_knowing and all(piece.pending_add() for piece in look.harmed[writer]):
+    if not is_live(ctx, writer):  # what an ended session left may be changed freely, but not wiped out in silence
+        return "copy only" if is_knowing else "abandoned"
+    if is_knowing and all(piece.pending_add() for piece in look.harmed[writer]):  # they can still be committed
         return "built on"
     return {SCRIPT: "scripted over", RESTORE: "restored over"}.get(step.how, "destroyed")
 
@@ -6647,7 +6708,8 @@ def loss_id(ctx: Context, call: OpenCall | None, writer: int) -> str:
 
 
 class Damage:
-    """What one cause did to one writer's lines, in any number of files."""
+    """What one cause did to one writer's lines, in any number of files. It is found in memory, saved as a Loss, and
+    then told."""
 
     def __init__(self, ctx: Context, look: Look, writer: int) -> None:
         self.loss = Loss(ctx.home, loss_id(ctx, look.call, writer))
@@ -6662,7 +6724,7 @@ class Damage:
         self.outcome = max(self.outcome, outcome, key=list(OUTCOMES).index)
         pieces = look.harmed.get(self.writer.id, [])
         mended = look.weave.mended(pieces, look.step) if pieces else look.before
-        lines = sum(len(lines_of(piece.text)) for piece in set(pieces) - set(look.weave.strands[0]))
+        lines = sum(len(lines_of(piece.text)) for piece in set(pieces) - set(look.weave.mode))
         if look.before[1].startswith(TOO_LARGE):
             self.too_large.append(look.file.path)
         else:
@@ -6677,7 +6739,7 @@ class Damage:
         """A copy that was made only to be safe must never push out work that somebody was told it can have back."""
         if self.outcome == "built on":
             return BUILT_ON
-        is_offered = self.outcome != "copy only" or self.writer.id == WHOLE_CALL
+        is_offered = self.outcome != "copy only" or self.writer.id == ANY_WRITER
         return AN_ACTORS if self.writer.id and is_offered else NOBODYS
 
     def tell(self, ctx: Context) -> None:
@@ -6697,7 +6759,7 @@ def damages_in(ctx: Context, looks: Sequence[Look]) -> list[Damage]:
     for look in looks:
         outcomes = {writer: outcome_of(ctx, look, writer, look in stashes) for writer in look.harmed}
         if look.step.how in (UNDO, RESTORE):
-            outcomes[WHOLE_CALL] = "copy only"
+            outcomes[ANY_WRITER] = "copy only"
         for writer, outcome in outcomes.items():
             if outcome:
                 name = loss_id(ctx, look.call, writer)
@@ -6723,12 +6785,12 @@ def commits_of_peers(ctx: Context, looks: Iterable[Look]) -> dict[tuple[Actor, A
     return found
 
 
-# ======================================================================================================================
-# Observing: the one way in which what was seen in files gets into the ledger
-# ======================================================================================================================
+# --- Recording --------------------------------------------------------------------------------------------------------
+# The one way in which what was seen in files gets into the ledger.
 
-BATCH_FILES, BATCH_SIZE = 200, 16 * MB  # that are recorded in one transaction
-TIME_TO_LOOK = 0.75  # seconds that must be left to begin a batch; what is not reached is looked at later
+CHUNK_FILES, CHUNK_SIZE = 200, 16 * MB  # that are recorded in one transaction
+DISK_TICK = 10**6  # nanoseconds within which two writes may get the same time
+TIME_TO_LOOK = 0.75  # seconds that must be left to begin a chunk; what is not reached is looked at later
 
 
 def observe(ctx: Context, paths: dict[str, str], verify: Collection[str] = ()) -> bool:
@@ -6748,7 +6810,7 @@ def observe(ctx: Context, paths: dict[str, str], verify: Collection[str] = ()) -
     waiting = sorted(due, key=lambda key: key not in moves)  # a moved file takes its weave along before that is changed
     try:
         while waiting and ctx.budget.seconds() > TIME_TO_LOOK:
-            survey = Survey(ctx, {key: due[key] for key in waiting[:BATCH_FILES]}, verify, moves)
+            survey = Survey(ctx, {key: due[key] for key in waiting[:CHUNK_FILES]}, verify, moves)
             if record(ctx, survey):
                 del waiting[: survey.count]
             else:
@@ -6810,8 +6872,9 @@ def store_weave(ctx: Context, look: Look, tick: int, is_needed: bool) -> list[st
     """Brings the file's row up to date, and returns the path of what it wrote. A weave is never changed in place, so
     the row names a whole one at every moment. It is not synced: the file itself is the first copy."""
     file, status, weave = look.file, look.status, look.weave
-    # A second write within the same tick of the disk's clock would leave the same stamp, so the next event looks again.
-    is_racy = status and abs(change_time(status) - ctx.disk_time) < 10**6
+    # A second write within the same tick of the disk's clock would leave the same stamp. So a stamp that fresh gets
+    # this event's seed after it: to this event it still matches, and the next one looks again.
+    is_racy = status and abs(change_time(status) - ctx.disk_time) < DISK_TICK
     file.stamp, file.digest = stamp_of(status) + ("?" + ctx.seed if is_racy else ""), digest_of(look.content)
     file.tick = look.step.tick or file.tick or tick
     file.is_new = file.is_new or bool(look.content[0] and not look.before[0])
@@ -6874,11 +6937,12 @@ def record_claims(ctx: Context, look: Look, writers: set[int], earlier: Sequence
         confirm_claim(ctx, intent)
     if intent and intent.later == ONCE and (look.content[1] or not look.content[0]):
         ledger.remove(intent)  # a background command has written it, and what comes later is someone else's
-    done = ({work.actor for work in earlier} - set(look.harmed) | {look.step.actor}) - writers - {NOBODY}
+    may_be_done = {work.actor for work in earlier if work.actor not in look.harmed} | {look.step.actor}
+    done = [actor for actor in may_be_done if actor not in writers and actor != NOBODY]
     if not writers and any(look.committed.values()):
         ledger.drop(Claim, key=file.key, manual=0, confirmed=1)
     elif done:
-        ledger.drop(Claim, key=file.key, actor=list(done), manual=0, confirmed=1)
+        ledger.drop(Claim, key=file.key, actor=done, manual=0, confirmed=1)
 
 
 def confirm_claim(ctx: Context, intent: Intent) -> None:
@@ -6914,9 +6978,8 @@ def drop_file(ctx: Context, file: File) -> None:
     ctx.ledger.afterwards += copies_of(ctx, file)
 
 
-# ======================================================================================================================
-# Calls: what is recorded when a call that was let through ends, or is found to have ended
-# ======================================================================================================================
+# --- Calls ------------------------------------------------------------------------------------------------------------
+# What is recorded when a call that was let through ends, or is found to have ended.
 
 WATCHED = 256  # of the caller's newest files are looked at after each call; all of them at a prompt and around a script
 RESERVATION = 5 * MINUTE  # how long a write that has not happened yet blocks others
@@ -7050,7 +7113,9 @@ def finish_call(ctx: Context, call: OpenCall, reported: bool = False, failed: bo
     over = [intent for intent in intents if not (stays_open and intent.later and intent.key in files)]
     with ledger:
         unused = ledger.by_key(Claim, (intent.key for intent in over), actor=actor, confirmed=0).values()
-        ledger.remove(*itertools.chain(*unused), *over, *[call] * (not stays_open))
+        ledger.remove(*itertools.chain(*unused), *over)
+        if not stays_open:
+            ledger.remove(call)
         if call.script and call.checkout:
             times = {"began": call.began, "ended": ctx.disk_time, "at": ctx.now}
             ledger.put(Script(actor=call.actor, checkout=call.checkout, **times))
@@ -7070,7 +7135,7 @@ def was_reverted(file: File, intent: Intent) -> bool:
 def observe_writes(ctx: Context, call: OpenCall, files: dict[str, Intent]) -> bool:
     """Looks at the files that a call named, and after a script at all that are followed there."""
     followed = ctx.ledger.files(files)
-    changed = {key for key, intent in files.items() if intent.stamp != stamp_of(status_of(intent.path))}
+    changed = {key for key, intent in files.items() if intent.has_changed()}
     paths = look_over(ctx, call.checkout, call.actor) if call.script else {}
     # A file that was not worth following before it was removed is not afterwards.
     paths.update({k: i.path for k, i in files.items() if k in followed or (k in changed and os.path.lexists(i.path))})
@@ -7120,7 +7185,7 @@ def finish_calls(ctx: Context, actor: Actor, only_written: bool = False) -> None
     for call in ctx.ledger.find(OpenCall, actor=actor.id, background=0):
         if only_written and not call.unreported:
             intents = ctx.ledger.find(Intent, call=call.number) if TOOLS.get(call.tool) in FILE_HOWS else []
-            if not any(intent.stamp != stamp_of(status_of(intent.path)) for intent in intents):
+            if not any(intent.has_changed() for intent in intents):
                 continue
         finish_call(ctx, call)
         if call.tool == DELEGATE:  # it was interrupted, and so was the subagent, which fires no event for that
@@ -7152,8 +7217,8 @@ def tend_calls(ctx: Context) -> None:
 def waiting_notes(ctx: Context) -> list[Note]:
     """The caller's, less those about lost work that has come back since."""
     notes = ctx.ledger.find(Note, actor=ctx.me.id)
-    losses = {note: Loss(ctx.home, note.loss) for note in notes[:MAX_NAMED] if note.loss}
-    outdated = [note for note, loss in losses.items() if len(loss.files) <= WATCHED and loss.is_back()]
+    losses = {note: Loss(ctx.home, note.loss) for note in notes[:MAX_NOTES] if note.loss}
+    outdated = [note for note, loss in losses.items() if len(loss.files) <= SMALL_FOLDER and loss.is_back()]
     if outdated:
         with ctx.ledger:
             ctx.ledger.remove(*outdated)
@@ -7167,11 +7232,11 @@ def tend_stashes(ctx: Context) -> None:
         is_listed = not checkout or row.key.partition(":")[2] in checkout.stashes()
         if is_listed and row.actor != ctx.me.id:
             continue
-        loss = Loss(ctx.home, row.loss or "none")
-        paths = {key_of(path): path for path in first(loss.paths(), WATCHED)}
+        loss = Loss(ctx.home, row.loss)
+        paths = {key_of(path): path for path in first(loss.paths(), SMALL_FOLDER)}
         if observe(ctx, paths) and not is_listed:
             is_back = bool(ctx.ledger.by_key(Work, paths, actor=row.actor))
-            is_back = is_back or any(present == wanted for present, wanted in restored(loss).values())
+            is_back = is_back or any(present == wanted for present, wanted in plan_restore(loss).values())
             tell_of_stash(ctx, row, is_lost=row.verb in ("", "drop") and not is_back if paths else row.verb == "drop")
 
 
@@ -7199,6 +7264,9 @@ def tell_of_stash(ctx: Context, row: Stashed, is_lost: bool) -> None:
 
 NEED_A_CHECKOUT = ("stash", "switch", "pull", "merge", "rebase", "pr-checkout")  # no other way on fits these
 GIT_PASS = 10 * MINUTE  # how long a git denial lets the same subcommand through
+DENIAL_MEMORY = 10 * MINUTE  # how long a denied call is remembered, to count its repetitions
+MAX_RACES = 3  # times that a call is judged again because another call changed the claims meanwhile
+MAX_UNREAD = 2000  # characters of Warned.unread: the fingerprints of some eighty calls of one batch
 MAX_DENIALS = 2  # of one call for the same things. A third goes through, whatever the guard believes about the caller.
 
 
@@ -7234,15 +7302,18 @@ class Facts:
             row for table in (self.claims, self.work, self.made) for some in table.values() for row in some
         ]
         numbers = {row.actor for row in rows} | {actor.id for actor in self.present}
+        # Found here, since to probe a process is not for a transaction.
         self.dead = {number for number in numbers if not is_live(ctx, number)}
 
-    def still_hold(self, ledger: Ledger) -> bool:
-        """Whether no claim has come or gone since, and no subagent was found to have left its rows to its parent."""
+    def are_current(self, ledger: Ledger) -> bool:
+        """Asked under the lock, since the facts were read before it: whether no claim has come or gone since, and no
+        subagent was found to have left its rows to its parent."""
         tables = self.claims, ledger.by_key(Claim, self.keys, until=Between(self.now))
         before, now = ({(c.key, c.actor, c.mark) for claims in table.values() for c in claims} for table in tables)
         return before == now and not any(self.actor(number).heir for number in self.dead)
 
     def is_peer(self, actor: int, parent_too: bool = False) -> bool:
+        """Whether that actor is alive and is not the caller. The caller's parent counts only with `parent_too`."""
         is_family = actor == self.me.id or (actor == self.me.parent and not parent_too)
         return not is_family and actor not in self.dead
 
@@ -7347,6 +7418,9 @@ RULES: dict[str, Callable[[Effect, Facts], Iterable[Conflict]]] = {
 }  # fmt: skip
 
 
+# --- Completing the plan ----------------------------------------------------------------------------------------------
+
+
 def changed_beneath(ctx: Context, folder: str) -> list[str]:
     checkout = ctx.checkout(folder) if os.path.basename(folder) not in CACHES else None
     names = ctx.git(checkout).status("-uall", "--", *literal([checkout.name_of(folder) or "."])) if checkout else {}
@@ -7444,7 +7518,7 @@ def own_files(ctx: Context, folders: Collection[str]) -> dict[str, str]:
 def prepare_command(ctx: Context, plan: Plan) -> None:
     """In a sandbox the guard's own commands can record nothing, so the hook before them names their files, probes who
     is alive, and tells a holder who waits."""
-    cwd, *words = plan.guard_command
+    cwd, *words = plan.own_command
     args = Args(words, "--session --agent --for --to -m --message -F --file")
     verb, checkout = args.operand(0), ctx.checkout(real_path(cwd or "/"))
     paths = [real_path(path, follow=False) for name in args.operands[1:] if (path := absolute(from_home(name), cwd))]
@@ -7456,7 +7530,7 @@ def prepare_command(ctx: Context, plan: Plan) -> None:
         plan.runs_script(cwd)
     elif verb == "wait":
         tell_holders(ctx, [*args.operands[1:], *map(key_of, paths)])
-    elif verb == "undo" or (verb == "restore" and args.operand(1).isalnum() and not args.has("--diff --to")):
+    elif verb == "undo" or (verb == "restore" and not args.has("--diff --to")):
         for path in own_files(ctx, paths).values() if verb == "undo" else Loss(ctx.home, args.operand(1)).paths():
             plan.add(Effect(verb, path, key_of(path), UNJUDGED))
 
@@ -7470,7 +7544,7 @@ def end_git_passes(ctx: Context) -> None:
 
 def overlapping(ctx: Context, key: str) -> list[Claim]:
     """The unexpired claims on this key, above it and beneath it."""
-    ranges = [keys_around(key), *[keys_under(key)] * has_parts(key)]
+    ranges = [keys_around(key), keys_under(key)] if has_parts(key) else [[key]]
     return [claim for keys in ranges for claim in ctx.ledger.find(Claim, key=keys, until=Between(ctx.now))]
 
 
@@ -7513,12 +7587,15 @@ def effects_of(ctx: Context, plan: Plan) -> list[Effect]:
     except Unchecked as error:  # the rest of the call is still judged
         plan.problems.append(str(error))
     plan.problems += [repo.git.problem for repo in repos.values() if repo.git.problem]
-    if plan.guard_command:
+    if plan.own_command:
         prepare_command(ctx, plan)
     parts = [part for e in plan.effects.values() if e.key.startswith("service:") for part in service_parts(ctx, e)]
     for effect in [*parts, *(kill_effects(ctx, plan.kills) if plan.kills else ())]:
         plan.effects.setdefault((effect.key, effect.rule), effect)
     return list(plan.effects.values())
+
+
+# --- Looking before the call ------------------------------------------------------------------------------------------
 
 
 def worth_following(ctx: Context, effects: Sequence[Effect]) -> dict[str, str]:
@@ -7579,7 +7656,7 @@ def open_call_for(ctx: Context, call: Call, plan: Plan) -> OpenCall:
         background=plan.background, unreported=plan.background or call.by_person or is_blind(call, ctx.me),
         script=plan.script_folder is not None and not plan.background,
         switches=any(effect.rule == HEAD for effect in plan.effects.values()), makes=json.dumps(makes),
-        command=checksum(json.dumps(plan.guard_command[1:]).encode()) if plan.guard_command else "",
+        command=checksum(json.dumps(plan.own_command[1:]).encode()) if plan.own_command else "",
         why=text_in(call.input, "description")[:300] if any(e.how == STOP for e in plan.effects.values()) else "",
     )  # fmt: skip
 
@@ -7622,9 +7699,13 @@ def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect],
     return [*intents.values(), *reads]
 
 
+# --- What has been said, and what to say ------------------------------------------------------------------------------
+
+
 def unheard_of(ctx: Context, call: Call, conflicts: Sequence[Conflict]) -> list[Conflict]:
-    """A denial covers the rest of its batch, since the model has not read it yet. Where no event marks the end of a
-    batch, to repeat the call is the sign that it has."""
+    """The conflicts that the caller has yet to be denied for. A denial covers the rest of its batch, since the model
+    has not read it yet; where no event marks the end of a batch, to repeat the call is the sign that it has. To have
+    heard of one holder of a resource is enough, or a busy file would be denied again for each newcomer."""
     warned = ctx.ledger.by_key(Warned, (conflict.key for conflict in conflicts), actor=ctx.me.id)
     repeat = call.fingerprint() if warned and not ctx.me.batches else None
     heard = {
@@ -7646,13 +7727,14 @@ def remember(ctx: Context, conflicts: Iterable[Conflict], unread: str) -> None:
     for (key, reason, mark), conflict in unique.items():
         row = earlier.get((key, reason, mark)) or Warned(actor=ctx.me.id, key=key, reason=reason, mark=mark, at=ctx.now)
         row.path, row.waiting = conflict.path, bool(unread) and conflict.rule in (HELD, REWRITE)
-        row.at, row.unread = (ctx.now, row.unread[-2000:] + unread) if unread else (row.at, "")
+        row.at, row.unread = (ctx.now, row.unread[-MAX_UNREAD:] + unread) if unread else (row.at, "")
         ctx.ledger.put(row)
 
 
 def touched_lines(ctx: Context, call: Call, conflicts: Sequence[Conflict], facts: Facts) -> list[range] | None:
-    """The holders' lines that an Edit or a Write would change, found by trying it on the weave. None if that cannot be
-    told, as when a holder has claimed the file ahead and its lines are yet to come."""
+    """The holders' lines that an Edit or a Write would change, found by trying it on the weave. An empty list means
+    that it is safe. None means that this cannot be told, as when a holder has claimed the file ahead and its lines are
+    yet to come."""
     key, holders = conflicts[0].key, {conflict.other.id for conflict in conflicts}
     can_try = key in facts.files and TOOLS.get(call.tool) in (EDIT, REPLACE)
     weave = load_weave(ctx, facts.files[key]) if can_try else None
@@ -7704,8 +7786,9 @@ def way_on(ctx: Context, call: Call, conflicts: Sequence[Conflict], effects: Seq
         case = "under way"
     lines = touched_lines(ctx, call, conflicts, facts) if case == HELD else None
     numbers = ", ".join(str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in (lines or [])[:5])
+    is_apart = lines is not None and not lines
     return sentence(
-        WAYS_ON["apart" if lines == [] else case],
+        WAYS_ON["apart" if is_apart else case],
         touches=f"Your change would touch the holder's lines ({numbers}). " if lines else "",
         ask=how_to_ask(lead, me),
         keys=operands(first(dict.fromkeys(conflict.path for conflict in conflicts), MAX_NAMED), me.cwd),
@@ -7739,6 +7822,9 @@ def objections(
     return [*lines, *dict.fromkeys(ways)]
 
 
+# --- The verdict ------------------------------------------------------------------------------------------------------
+
+
 def reserve(ctx: Context, opened: OpenCall, intents: Sequence[Intent], effects: Sequence[Effect], facts: Facts) -> None:
     ledger, me = ctx.ledger, ctx.me
     opened.number = ledger.tick()
@@ -7747,7 +7833,7 @@ def reserve(ctx: Context, opened: OpenCall, intents: Sequence[Intent], effects: 
         claims = facts.claims.get(intent.key, []) if intent.claims else []
         own = next((claim for claim in claims if claim.actor == me.id), None)
         intent.call, intent.mark = opened.number, own.mark if own else opened.number
-        take_over(ctx, claims)
+        take_from_crashed(ctx, claims)
         if intent.claims and not own:
             times = {"since": ctx.now, "at": ctx.now, "until": until}
             ledger.put(Claim(key=intent.key, actor=me.id, path=intent.path, mark=intent.mark, **times))
@@ -7770,10 +7856,11 @@ class Judgement:
         self.conflicts = [conflict for effect in effects for conflict in RULES[effect.rule](effect, facts)]
         self.conflicts += self.news_conflicts() if plan.publishes else []
         self.unheard = unheard_of(ctx, call, self.conflicts)
-        self.denial = self.warning = self.about = ""
+        self.denial = self.warning = ""
+        self.about = ""  # a checksum of the call and what it is denied for, the same when it is repeated
         self.is_paused = bool(self.unheard and ctx.ledger.state().paused_for(ctx.now))
         if self.unheard and not self.is_paused:
-            self.object(objections(ctx, call, self.unheard, effects, facts))
+            self.deny_or_warn(objections(ctx, call, self.unheard, effects, facts))
 
     def news_conflicts(self) -> list[Conflict]:
         """A commit or a push is stopped by the notes that should have stopped it, and so is the rest of its batch."""
@@ -7781,10 +7868,10 @@ class Judgement:
         marks = [note.tick for note in self.news] + [row.mark for row in told]
         return [Conflict(Effect(TOUCH, NEWS, NEWS, NEWS), self.ctx.me, mark, self.ctx.now) for mark in marks[:1]]
 
-    def object(self, lines: list[str]) -> None:
+    def deny_or_warn(self, lines: list[str]) -> None:
         ctx, call = self.ctx, self.call
         self.about = checksum(ascii([call.fingerprint(), call.agent, sorted(c.key for c in self.unheard)]).encode())
-        earlier = ctx.ledger.find(Denial, session=call.session, about=self.about, at=Between(ctx.now - GIT_PASS))
+        earlier = ctx.ledger.find(Denial, session=call.session, about=self.about, at=Between(ctx.now - DENIAL_MEMORY))
         if ctx.settings.mode == "warn":
             self.warning = "\n".join(lines)
         elif len(earlier) < MAX_DENIALS:
@@ -7797,7 +7884,7 @@ class Judgement:
         if self.denial:
             remember(ctx, self.unheard, unread="" if call.by_person else call.fingerprint())
             ledger.remove(*self.news)
-            ledger.drop(Denial, at=Between(high=ctx.now - GIT_PASS))
+            ledger.drop(Denial, at=Between(high=ctx.now - DENIAL_MEMORY))
             caller = {"session": call.session, "id": call.id, "actor": ctx.me.id}
             ledger.put(Denial(at=ctx.now, about=self.about, text=self.denial, **caller))
         elif self.conflicts and not self.is_paused:
@@ -7813,19 +7900,19 @@ def check(ctx: Context, call: Call, plan: Plan) -> str:
     """Returns the denial, or "" after reserving what the call will write."""
     ledger, effects = ctx.ledger, effects_of(ctx, plan)
     opened = open_call_for(ctx, call, plan)
-    is_followed = plan.guard_command or OWN_SERVER in call.tool or call.tool in (DELEGATE, DISMISS)
+    is_followed = plan.own_command or OWN_SERVER in call.tool or call.tool in (DELEGATE, DISMISS)
     ctx.idle = not (effects or plan.reads or opened.script or is_followed)
     if ctx.idle:
         return ""
     look_first(ctx, plan, effects, opened.checkout if opened.script else None)
-    for tries_left in reversed(range(4)):
+    for tries_left in reversed(range(MAX_RACES + 1)):
         facts = Facts(ctx, effects, sees_reads=not is_blind(call, ctx.me))
         judgement, intents = Judgement(ctx, call, plan, effects, facts), intents_for(ctx, call, plan, effects, facts)
         with ledger:
             denied, passed = (ledger.one(kind, session=call.session, id=call.id) for kind in (Denial, OpenCall))
             if call.id and (denied or passed):  # the same call came through another door
                 return denied.text if isinstance(denied, Denial) else ""
-            if tries_left and not facts.still_hold(ledger):
+            if tries_left and not facts.are_current(ledger):
                 continue  # another call has won a race
             judgement.record()
             if not judgement.denial:
@@ -7833,7 +7920,8 @@ def check(ctx: Context, call: Call, plan: Plan) -> str:
             ledger.afterwards += [quiet_marker(ctx, ctx.me)] if call.door != "server" else []
         break
     if effects:
-        kind = "deny" if judgement.denial else "override" if judgement.conflicts else "pass"
+        is_retry = judgement.conflicts and not (judgement.is_paused or judgement.warning)
+        kind = "deny" if judgement.denial else "override" if is_retry else "pass"
         rules = "".join(f"{rule} " for rule in sorted({conflict.rule for conflict in judgement.conflicts}))
         paths = [conflict.effect.path for conflict in judgement.conflicts] or [effect.path for effect in effects]
         ctx.log(kind, ctx.me, f"{call.tool} {rules}{listed(paths, '', 3)}")
@@ -7845,7 +7933,7 @@ def check(ctx: Context, call: Call, plan: Plan) -> str:
 # ======================================================================================================================
 
 MAX_VERSIONS = 500 * MB  # of all weaves
-SWEEP_AFTER = 16 * MB  # of new weaves and of files in which work was hit
+UPKEEP_AFTER = 16 * MB  # of new weaves and of files in which work was hit
 MAX_BRIEFED = 5  # peers, and stopped services
 MAX_CONTEXT = 6000  # characters of notes at a time: Claude Code cuts a longer context short
 
@@ -8017,7 +8105,7 @@ def notice_endings(ctx: Context) -> None:
     """Of the caller's claims made by hand, and of the claims that it was denied for."""
     ledger, me = ctx.ledger, ctx.me
     lapsed = ledger.find(Claim, actor=me.id, manual=1, until=Between(high=ctx.now))
-    free = [row for row in ledger.find(Warned, most=MAX_NAMED, actor=me.id, waiting=1) if is_free(ctx, row)]
+    free = [row for row in ledger.find(Warned, most=MAX_NOTES, actor=me.id, waiting=1) if is_free(ctx, row)]
     if not lapsed and not free:
         return
     with ledger:
@@ -8033,7 +8121,7 @@ def take_notes(ctx: Context, verdict: Verdict) -> None:
     if not waiting_notes(ctx):
         return
     with ctx.ledger:
-        for note in ctx.ledger.find(Note, most=MAX_NAMED, actor=ctx.me.id):
+        for note in ctx.ledger.find(Note, most=MAX_NOTES, actor=ctx.me.id):
             if verdict.notes and sum(map(len, verdict.notes)) + len(note.text) > MAX_CONTEXT:
                 break
             ctx.ledger.remove(note)
@@ -8062,7 +8150,7 @@ def mark_quiet(ctx: Context) -> None:
 def upkeep(ctx: Context) -> None:
     """Once an hour, and after every so many copies, keeps the state folder within its limits."""
     ledger, now, state = ctx.ledger, ctx.now, ctx.ledger.state()
-    if -MINUTE < now - state.swept < HOUR and state.grown < SWEEP_AFTER:
+    if -MINUTE < now - state.swept < HOUR and state.grown < UPKEEP_AFTER:
         return
     # Ages are counted from the sweep before, so that one jump of the clock expires nothing.
     last = min(state.swept, now)
@@ -8071,7 +8159,7 @@ def upkeep(ctx: Context) -> None:
         if ledger.state().swept != state.swept:
             return
         ledger.update(state, swept=now, grown=0, paused=min(state.paused, now))
-        ledger.rewind(now)
+        ledger.bring_to_present(now)
         # A stopped subagent's row says whose its lines are, for as long as they are kept.
         ledger.drop(Actor, fate=["ended", "crashed"], heir=0, at=old)
         ledger.drop(Actor, at=Between(high=last - KEEP_WORK))
@@ -8570,9 +8658,8 @@ def wiring_report() -> Iterator[tuple[bool, str]]:
             yield False, f"{title}: disableAllHooks in {path} turns every hook off"
 
 
-# ======================================================================================================================
-# Self-test: seeded collisions, driven through the real hook command in a throwaway folder
-# ======================================================================================================================
+# --- Self-test --------------------------------------------------------------------------------------------------------
+# Seeded collisions, driven through the real hook command in a throwaway folder.
 
 # What is shown; who calls; the command, or the file to read; and what the reply must hold, or "" for silence.
 SELFTEST = (
@@ -8639,7 +8726,7 @@ def selftest_results(folder: str) -> Iterator[tuple[str, str]]:
         reply = selftest_step(folder, number, session, tool, target)
         holds = re.search(expected, reply) if expected else not reply
         yield ("ok", title) if holds else ("FAIL", f"{title}: got {escaped(reply, 300) or 'no reply'}")
-    copies = [wanted for loss in all_losses(folder + "/state") for _, wanted in restored(loss).values()]
+    copies = [wanted for loss in all_losses(folder + "/state") for _, wanted in plan_restore(loss).values()]
     yield (
         "ok" if (PLAIN_FILE, b"written by one in step 0\n") in copies else "FAIL",
         "the overwritten version can be had back",
@@ -8707,8 +8794,11 @@ def selftest(settings: Settings) -> str:
 
 
 # ======================================================================================================================
-# Requests: a command's arguments, and who gave it
+# Commands: what a person or an agent can ask of the guard
 # ======================================================================================================================
+
+# --- Requests ---------------------------------------------------------------------------------------------------------
+# A command's arguments, and who gave it.
 
 MAX_MESSAGE = 2000  # of a message or a reason
 
@@ -8877,9 +8967,8 @@ def is_writable(folder: str) -> bool:
     return os.access(next(filter(os.path.exists, [folder, *folders_above(folder), "/"])), os.W_OK)
 
 
-# ======================================================================================================================
-# Board: who is on what, as data and as a page
-# ======================================================================================================================
+# --- Board ------------------------------------------------------------------------------------------------------------
+# Who is on what, as data and as a page.
 
 COLOURS = {"working": "32", "idle": "33", "crashed": "31", "ended": "2", "bold": "1", "dim": "2"}
 WIDTH = 80
@@ -9064,9 +9153,8 @@ def status_command(ctx: Context, request: Request) -> str:
     return board_text(board, real_path(request.cwd), request.flag("all"), request.colour)
 
 
-# ======================================================================================================================
-# Claiming: the commands that claim, release, message and wait
-# ======================================================================================================================
+# --- Claiming ---------------------------------------------------------------------------------------------------------
+# The commands that claim, release, message and wait.
 
 
 def others_on(ctx: Context, key: str) -> list[Claim]:
@@ -9117,7 +9205,7 @@ def take_claim(ctx: Context, key: str, path: str, seconds: float, why: str) -> N
         ctx.tell(holder, "forced", [max(path, theirs.path, key=len)], me, why=why)
         if is_beneath(theirs.key, key):  # the rest of a folder above stays theirs
             ledger.remove(theirs)
-    take_over(ctx, overlapping(ctx, key))
+    take_from_crashed(ctx, overlapping(ctx, key))
     claim = ledger.one(Claim, key=key, actor=me.id)
     if not claim or claim.until <= ctx.now:
         claim = Claim(key=key, actor=me.id, path=path, mark=ledger.tick(), since=ctx.now)
@@ -9189,9 +9277,8 @@ def wait_command(request: Request) -> str:
     return f"{listed(keys.values(), request.cwd)} is free. Read it again before you change it."
 
 
-# ======================================================================================================================
-# Rewriting: how a command reads weaves, shows a patch and replaces files
-# ======================================================================================================================
+# --- Rewriting --------------------------------------------------------------------------------------------------------
+# How a command reads weaves, shows a patch and replaces files.
 
 
 def weaves_of(ctx: Context, paths: dict[str, str]) -> dict[str, Weave]:
@@ -9240,13 +9327,13 @@ class Rewriting:
         self.call = request.call or OpenCall(session=ctx.me.session, actor=ctx.me.id, at=ctx.now, unreported=1)
         self.paths = {key_of(path): path for path in changes}
         named = ctx.ledger.by_key(Intent, self.paths, call=self.call.number)
-        self.is_saved = not ctx.ledger.read_only or len(named) == len(self.paths)
+        self.can_save = not ctx.ledger.read_only or len(named) == len(self.paths)
         self.done: list[str] = []
         self.failed: list[str] = []
         self.problem = ""
 
     def insist_on_saving(self) -> None:
-        if not self.is_saved and any(old[0] for old, _ in self.changes.values()):
+        if not self.can_save and any(old[0] for old, _ in self.changes.values()):
             raise Refusal(
                 f"what it would replace cannot be saved first, since {self.ctx.home} is read-only. In a sandbox, spell "
                 "the command out, with no variables. Nothing was changed."
@@ -9287,15 +9374,15 @@ class Rewriting:
 
     def report(self, did: str, or_else: str, problem: str) -> str:
         lines = [f"{did} {listed(self.done, self.request.cwd)}."] if self.done else []
-        if self.done and self.is_saved:
+        if self.done and self.can_save:
             lines.append(
-                f"What it replaced is saved: {guard_command()} restore {loss_id(self.ctx, self.call, WHOLE_CALL)}"
+                f"What it replaced is saved: {guard_command()} restore {loss_id(self.ctx, self.call, ANY_WRITER)}"
             )
-        return report(lines or ([] if self.problem or problem else [or_else]), self.problem or problem)
+        return report_or_fail(lines or ([] if self.problem or problem else [or_else]), self.problem or problem)
 
 
-def report(lines: Iterable[str], problem: str) -> str:
-    """A command that did only a part says what it did, and then fails."""
+def report_or_fail(lines: Iterable[str], problem: str) -> str:
+    """Returns the lines as the command's output. With a problem it prints them, to say what was done, and raises."""
     text = "\n".join(filter(None, lines))
     if problem:
         emit(text)
@@ -9303,9 +9390,8 @@ def report(lines: Iterable[str], problem: str) -> str:
     return text
 
 
-# ======================================================================================================================
-# Shares: the caller's part of what is uncommitted in a checkout, and the command that shows it
-# ======================================================================================================================
+# --- Shares -----------------------------------------------------------------------------------------------------------
+# The caller's part of what is uncommitted in a checkout, and the command that shows it.
 
 BUILDS_ON_OTHERS = "your changes build on uncommitted ones that are not yours"
 ONLY_PROBABLE = "they changed while a command of yours ran, and may be yours"
@@ -9319,6 +9405,8 @@ def checkout_for(request: Request) -> Checkout:
 
 
 class Share:
+    """The caller's part of what is uncommitted in a checkout: for each file, the changes that are its to commit."""
+
     def __init__(self, ctx: Context, request: Request) -> None:
         self.ctx, self.checkout, self.named = ctx, checkout_for(request), request.paths()
         self.index_stamp = self.checkout.index_stamp()  # of the index that `status` describes
@@ -9341,44 +9429,47 @@ class Share:
             return [path for path in changed if any(is_beneath(path, folder) for folder in self.named)]
         return may_be_own(ctx, self.checkout, self.status)
 
-    def is_free(self, change: Change) -> bool:
+    def is_unclaimed(self, change: Change) -> bool:
         """It is no running session's."""
         return change.actor == NOBODY or not is_live(self.ctx, change.actor)
 
     def choose(self, weave: Weave, own: set[Change]) -> set[Change]:
+        """Its own changes. Those that are only probably its own, and nobody's, come along in a path that it named."""
         chosen = {change for change in own if change.kind != PROBABLE}
         if self.named:
-            chosen = own | set(filter(self.is_free, weave.uncommitted() | {STRAY}))
+            chosen = own | set(filter(self.is_unclaimed, weave.uncommitted() | {STRAY}))
         elif chosen and not weave.content("head")[0]:  # a file that appeared during its script, and that it then edited
             chosen = own
         parent = self.ctx.me.parent  # whose lines a subagent may commit over
         return chosen | {change for change in weave.prerequisites(chosen) if change.actor == parent != NOBODY}
 
     def add(self, path: str, weave: Weave) -> None:
-        me = self.ctx.me
-        own = {change for change in weave.uncommitted() if change.actor == me.id}
+        own = {change for change in weave.uncommitted() if change.actor == self.ctx.me.id}
         chosen = self.choose(weave, own)
-        missing = {change.actor for change in weave.prerequisites(chosen)}
-        peers = [actor for actor in missing - {NOBODY, me.id} if is_live(self.ctx, actor)]
-        # A few lines of a file that the person made are no file. Two live sessions may commit theirs in any order.
-        makers = uncommitted_in(weave.strands[0]) - chosen if chosen and not weave.content("head")[0] else ()
-        missing |= {c.actor for c in makers if c.actor == me.id or self.is_free(c)}
-        for peer in peers:
+        beneath = {change.actor for change in weave.prerequisites(chosen)}
+        peers = [actor for actor in beneath - {NOBODY, self.ctx.me.id} if is_live(self.ctx, actor)]
+        for peer in peers:  # `diff` still shows the file, and `commit` refuses
             self.built_on.setdefault(peer, []).append(path)
-        if missing and not peers:
+        if not peers and (beneath or self.lacks_the_file(weave, chosen)):
             self.left_out.setdefault(BUILDS_ON_OTHERS, []).append(path)
             return
         if own - chosen:
             self.left_out.setdefault(ONLY_PROBABLE, []).append(path)
-        is_lost = weave.remover() not in (None, *chosen)
-        if (content := weave.with_work(chosen)) != weave.content("head") and not is_lost:
+        is_removed_by_another = weave.remover() not in (None, *chosen)
+        if (content := weave.with_work(chosen)) != weave.content("head") and not is_removed_by_another:
             name = self.checkout.name_of(path)
             self.weaves[name], self.chosen[name], self.contents[name] = weave, chosen, content
+
+    def lacks_the_file(self, weave: Weave, chosen: set[Change]) -> bool:
+        """A few lines of a new file that the person made are no file. In one that a live peer made, the two may commit
+        their lines in either order."""
+        makers = uncommitted_in(weave.mode) - chosen if chosen and not weave.content("head")[0] else ()
+        return any(change.actor == self.ctx.me.id or self.is_unclaimed(change) for change in makers)
 
     def paths(self, names: Iterable[str]) -> set[str]:
         return {f"{self.checkout.root}/{name}" for name in names}
 
-    def others(self) -> set[str]:
+    def with_other_changes(self) -> set[str]:
         """The names of the files that have changes beside the caller's."""
         return set(self.status) - {
             name for name, weave in self.weaves.items() if self.contents[name] == weave.content()
@@ -9388,7 +9479,7 @@ class Share:
         lines = [
             f"Left out {listed(paths, cwd)}: {why}. Name them to take them in." for why, paths in self.left_out.items()
         ]
-        if rest := self.paths(self.others()).difference(*self.left_out.values()):
+        if rest := self.paths(self.with_other_changes()).difference(*self.left_out.values()):
             lines.append(f"Left out other changes to {listed(rest, cwd, 5)}.")
         if scripted := [name for name, chosen in self.chosen.items() if any(c.kind == SCRIPTED for c in chosen)]:
             lines.append(
@@ -9417,13 +9508,12 @@ def diff_command(ctx: Context, request: Request) -> str | bytes:
     return "\n".join(lines)
 
 
-# ======================================================================================================================
-# Committing: an ordinary git commit of the caller's lines alone
+# --- Committing -------------------------------------------------------------------------------------------------------
+# An ordinary git commit of the caller's lines alone.
 #
 # The caller's versions of its files are written to a scratch folder and staged from there, into an index of its own.
 # `git commit` then does the rest, so the user's identity, signing, filters and hooks all apply. Hooks such as
 # pre-commit and lint-staged take unstaged changes off the disk, so they run in the scratch folder, filled from HEAD.
-# ======================================================================================================================
 
 COMMIT_HOOKS = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit")
 
@@ -9491,15 +9581,20 @@ class Scratch:
         remove_file(f"{self.tree}/{name}")
         shutil.copy(f"{self.checkout.root}/{name}", f"{self.tree}/{name}", follow_symlinks=False)
 
-    def begin_index(self, base: str, clean_stamp: str, with_files: bool) -> None:
-        """A copy of the real index keeps what git knows of each file's size and time, so that it need not read them.
-        It needs no reset if it still has the stamp with which it held nothing staged."""
+    def copy_index(self, base: str, clean_stamp: str, with_files: bool) -> None:
+        """Makes the scratch index hold `base`. It starts as a copy of the real one, which knows each file's size and
+        time, so that git need not read them. `clean_stamp` is the real one's stamp at a moment when nothing was
+        staged."""
         import shutil
 
         if os.path.exists(self.checkout.git_dir + "/index"):
             shutil.copy2(self.checkout.git_dir + "/index", self.index)
-        if with_files or clean_stamp != self.checkout.index_stamp():
-            self.must("read-tree", *(["--reset", *["-u"] * with_files, base] if base else ["--empty"]))
+        if not base:
+            self.must("read-tree", "--empty")
+        elif with_files:
+            self.must("read-tree", "--reset", "-u", base)
+        elif clean_stamp != self.checkout.index_stamp():
+            self.must("read-tree", "--reset", base)
 
     def furnish(self, untracked: Iterable[str]) -> None:
         """Gives the hooks what they may need beside HEAD's files, such as node_modules and their own configuration."""
@@ -9547,13 +9642,11 @@ class Committer:
         self.made = ""  # the commit
         self.fixes: dict[str, Rewrite] = {}  # what the hooks changed in the scratch folder
 
-    def head(self) -> str:
-        return self.git.text("rev-parse", "-q", "--verify", "HEAD")
-
     def staged_versions(self) -> dict[str, Content]:
-        """What the real index is to hold afterwards: what a peer has staged there, with the caller's lines."""
+        """What the real index is to hold afterwards. Where a peer has staged its own lines in a file, that is their
+        version with the caller's lines added, which the weave gives if it takes their version for HEAD."""
         share, contents = self.share, dict(self.share.contents)
-        staged = [name for name in share.others() if name in self.entries and share.status[name][0] != " "]
+        staged = [name for name in share.with_other_changes() if name in self.entries and share.status[name][0] != " "]
         for name, content in self.git.staged(staged).items():
             share.weaves[name].take_commit(content)
             contents[name] = share.weaves[name].with_work(share.chosen[name])
@@ -9562,7 +9655,7 @@ class Committer:
     def prepare(self) -> None:
         share, ctx = self.share, self.share.ctx
         is_staged = any(letters[0] not in " ?" or letters[1] == "A" for letters in share.status.values())
-        self.scratch.begin_index(self.base, "" if is_staged else share.index_stamp, self.has_hooks)
+        self.scratch.copy_index(self.base, "" if is_staged else share.index_stamp, self.has_hooks)
         if self.has_hooks:
             theirs = {
                 work.path for work in ctx.ledger.find(Work, checkout=share.checkout.root) if is_live(ctx, work.actor)
@@ -9575,18 +9668,14 @@ class Committer:
         an index without the caller's lines would have their removal staged."""
         scratch, has_landed = self.scratch, False
         self.prepare()
-        write_private(scratch.folder + "/.message", message)
         try:
             scratch.stage(self.staged, real_index=True)
             scratch.stage(self.share.contents)
-            tree = scratch.must("write-tree") if self.has_hooks else ""
-            if self.head() != self.base:
+            tree = scratch.must("write-tree") if self.has_hooks else ""  # as it is before any hook changes it
+            if self.git.head() != self.base:
                 raise Outdated
-            options = ["-c", f"core.excludesFile={scratch.folder}/.ignore"] if self.has_hooks else []
-            code, output = scratch.run(
-                *options, "commit", "-F", scratch.folder + "/.message", real_tree=not self.has_hooks
-            )
-            was_overtaken = (self.head() != self.base) if code else self.take_back_if_misplaced()
+            code, output = self.run_git_commit(message)
+            was_overtaken = (self.git.head() != self.base) if code else self.take_back_if_misplaced()
             if was_overtaken:  # by a plain `git commit`, so the whole command starts again
                 raise Outdated
             has_landed = not code
@@ -9597,6 +9686,14 @@ class Committer:
             self.collect_fixes(self.git.names("diff-tree", "-r", "--name-only", tree, "HEAD") if has_landed else [])
         return code, output
 
+    def run_git_commit(self, message: bytes) -> tuple[int, bytes]:
+        """With no hooks, git touches no file, so it can run in the real folder and the scratch one need not be
+        filled."""
+        folder = self.scratch.folder
+        write_private(folder + "/.message", message)
+        options = ["-c", f"core.excludesFile={folder}/.ignore"] if self.has_hooks else []
+        return self.scratch.run(*options, "commit", "-F", folder + "/.message", real_tree=not self.has_hooks)
+
     def take_back_if_misplaced(self) -> bool:
         """A plain `git commit` may land in the instant before git reads HEAD. This commit would then undo that one, so
         it is taken off the branch again. It is known by its tree, since yet another may have landed on top."""
@@ -9605,7 +9702,7 @@ class Committer:
         commits = [line.split() for line in listing.splitlines()]
         self.made, _, *parents = next((commit for commit in commits if commit[1] == tree), ["", ""])
         if not self.made:  # a hook has changed the index since, or has amended the commit
-            self.made = self.head()
+            self.made = self.git.head()
         if parents in ([], [self.base]):
             return False
         if self.scratch.run("update-ref", "HEAD", parents[0], self.made)[0]:
@@ -9617,29 +9714,30 @@ class Committer:
 
     def unstage(self) -> None:
         """Puts the real index back as it was, except for files that a commit has changed meanwhile."""
-        entries = self.git.index_entries(self.staged)
-        landed = ("diff-tree", "-r", "--name-only", self.base) if self.base else ("ls-tree", "-r", "--name-only")
-        names = {name for name in self.staged if entries.get(name) != self.entries.get(name)}
-        lines = [
-            " ".join(self.entries.get(name) or ["0", entries[name][1]]) + "\t" + name
-            for name in names.difference(self.git.names(*landed, "HEAD"))
-        ]
+        now = self.git.index_entries(self.staged)
+        listing = ("diff-tree", "-r", "--name-only", self.base) if self.base else ("ls-tree", "-r", "--name-only")
+        names = {name for name in self.staged if now.get(name) != self.entries.get(name)}
+        names.difference_update(self.git.names(*listing, "HEAD"))
+        # To `--index-info`, an entry with mode 0 is one to remove.
+        lines = [" ".join(self.entries.get(name) or ["0", now[name][1]]) + "\t" + name for name in names]
         if lines:
             self.scratch.must("update-index", "-z", "--index-info", given=lines, real_index=True)
 
     def collect_fixes(self, restaged: Sequence[str]) -> None:
-        """Takes the names that the hooks changed in the commit, and brings the real index in line with those."""
+        """Finds what the hooks changed in the scratch folder. `restaged` names the files that they changed in the
+        commit too: the real index needs those changes as well, or it would have their reversal staged."""
         given = {**self.git.contents(self.base or "none", restaged), **self.share.contents}
-        versions = {name: old for name, old in given.items() if old and not old[1].startswith(TOO_LARGE)}
-        for name, old in versions.items():
+        before = {name: old for name, old in given.items() if old and not old[1].startswith(TOO_LARGE)}
+        for name, old in before.items():
             if (new := content_of(f"{self.scratch.tree}/{name}")) != old:
                 self.fixes[f"{self.share.checkout.root}/{name}"] = old, new
-        landed = {name: new for name, new in self.git.contents("HEAD", restaged).items() if new and name in versions}
-        merges = {
-            n: merged_content(versions[n], new, self.staged.get(n, versions[n])) or new for n, new in landed.items()
-        }
-        if merges:
-            self.scratch.stage(merges, real_index=True)
+        to_stage = {}
+        for name, committed in self.git.contents("HEAD", restaged).items():
+            if committed and name in before:
+                staged = self.staged.get(name, before[name])
+                to_stage[name] = merged_content(before[name], committed, staged) or committed
+        if to_stage:
+            self.scratch.stage(to_stage, real_index=True)
 
 
 def carry_back(ctx: Context, request: Request, fixes: dict[str, Rewrite]) -> list[str]:
@@ -9677,7 +9775,7 @@ def share_to_commit(ctx: Context, request: Request, checkout: Checkout) -> Share
         )
     if not share.contents:
         hint = ". To commit a session's, give --session NAME" if ctx.me.host == PERSON else ""
-        report(share.remarks(request.cwd), f"{who(ctx.me)} has no uncommitted lines here{hint}")
+        report_or_fail(share.remarks(request.cwd), f"{who(ctx.me)} has no uncommitted lines here{hint}")
     return share
 
 
@@ -9688,7 +9786,7 @@ def commit_own(ctx: Context, request: Request, message: bytes) -> str:
     git, prefix = ctx.git(checkout), f"collision-guard-{checksum(os.fsencode(checkout.git_dir))}-"
     for name in (name for name in names_in(tempfile.gettempdir()) if name.startswith(prefix)):
         remove_folder(f"{tempfile.gettempdir()}/{name}")  # of a commit that was killed: this one holds the lock
-    base = git.text("rev-parse", "-q", "--verify", "HEAD")
+    base = git.head()
     share, folder = share_to_commit(ctx, request, checkout), real_path(tempfile.mkdtemp(prefix=prefix))
     try:
         committer = Committer(share, Scratch(git, folder), base)
@@ -9702,9 +9800,9 @@ def commit_own(ctx: Context, request: Request, message: bytes) -> str:
             ctx.ledger.put(Authorship(key=key, actor=me.id, mark=ctx.ledger.tick(), at=ctx.now))
     lines = carry_back(ctx, request, committer.fixes) if committer.fixes else []
     if code:
-        return report(lines, "git commit failed, and nothing was committed")
+        return report_or_fail(lines, "git commit failed, and nothing was committed")
     ctx.log("commit", me, listed(share.contents, "", 3))
-    return report(lines + share.remarks(request.cwd), "")
+    return report_or_fail(lines + share.remarks(request.cwd), "")
 
 
 def lock_checkout(checkout: Checkout) -> int:
@@ -9743,9 +9841,8 @@ def commit_command(request: Request) -> str:
         os.close(handle)
 
 
-# ======================================================================================================================
-# Taking back: the commands that undo a session's own lines, restore lost ones, and forget copies
-# ======================================================================================================================
+# --- Taking back ------------------------------------------------------------------------------------------------------
+# The commands that undo a session's own lines, restore lost ones, and forget copies.
 
 
 def take_out_of_index(ctx: Context, checkout: Checkout, changes: dict[str, Rewrite]) -> None:
@@ -9813,7 +9910,7 @@ def elsewhere(paths: Collection[str], target: str) -> dict[str, str]:
 
 def restore_loss(ctx: Context, request: Request, loss: Loss) -> str:
     target = request.text("to") and absolute(from_home(request.text("to")), request.cwd)
-    results = restored(loss, force=request.flag("force") or bool(target))
+    results = plan_restore(loss, force=request.flag("force") or bool(target))
     permissions = {entry["path"]: entry["permissions"] for entry in loss.files}
     if target:
         places = elsewhere(results, target)
@@ -9828,7 +9925,7 @@ def restore_loss(ctx: Context, request: Request, loss: Loss) -> str:
     if request.flag("diff"):
         names = (re.sub(r"^(?:\.\./|/)*|:", "", relative(path, real_path(request.cwd))) for path in changes)
         emit(patch_of(dict(zip(names, changes.values()))))
-        return report([], problem)
+        return report_or_fail([], problem)
     rewriting = Rewriting(ctx, request, RESTORE, changes)
     if target or request.flag("force"):  # a merge replaces only lines that the loss itself has a copy of
         rewriting.insist_on_saving()
@@ -9846,18 +9943,23 @@ def restore_command(request: Request) -> str:
         caller(ctx, request)
         catch_up(ctx)
         name = request.text("id")
-        loss = Loss(ctx.home, name if name.isalnum() else "none")
+        loss = Loss(ctx.home, name)
         if name and not loss.files:
             raise Refusal(f"nothing is saved as {quoted(name)}; `restore` with no ID lists what is")
         return restore_loss(ctx, request, loss) if name else losses_text(ctx, request)
 
+    if can_open_ledger(request):
+        return on_ledger(run, works_read_only=True)(request)
+    empty = Ledger(request.settings.home, read_only=True)
+    empty.path = ""  # so that there is nothing to copy into memory
+    return with_ledger(request.settings, empty, Budget(HOUR), lambda ctx: run(ctx, request))
+
+
+def can_open_ledger(request: Request) -> bool:
     try:
-        on_ledger(lambda ctx, _: None, works_read_only=True)(request)
+        return on_ledger(lambda _ctx, _request: True, works_read_only=True)(request)
     except Refusal:
-        ledger = Ledger(request.settings.home, read_only=True)
-        ledger.path = ""
-        return with_ledger(request.settings, ledger, Budget(HOUR), lambda ctx: run(ctx, request))
-    return on_ledger(run, works_read_only=True)(request)
+        return False
 
 
 def forget_command(ctx: Context, request: Request) -> str:
@@ -9870,9 +9972,8 @@ def forget_command(ctx: Context, request: Request) -> str:
     return f"Deleted the stored copies of {counted(count, 'file')}."
 
 
-# ======================================================================================================================
-# Commands: the smaller ones, and one table of all for the command line and for the server's tools
-# ======================================================================================================================
+# --- The table --------------------------------------------------------------------------------------------------------
+# The smaller ones, and one table of all for the command line and for the server's tools.
 
 
 def pause_command(ctx: Context, request: Request) -> str:
@@ -9999,8 +10100,11 @@ COMMANDS: dict[str, tuple[Callable[[Request], str | bytes], str, Sequence[tuple[
 
 
 # ======================================================================================================================
-# Server: the resident door. Claude Code starts it once per session and sends it hook events as MCP tool calls.
+# Doors: the ways in
 # ======================================================================================================================
+
+# --- Server -----------------------------------------------------------------------------------------------------------
+# The resident door. Claude Code starts it once per session and sends it hook events as MCP tool calls.
 
 SERVED = ("status", "claim", "release", "message")
 LAUNCHERS = ("sh", "bash", "dash", "zsh", "cmd.exe", "py.exe", "python.exe", "python3.exe")
@@ -10134,9 +10238,8 @@ class Server(Door):
             return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
-# ======================================================================================================================
-# Entry: the command hook and the command line
-# ======================================================================================================================
+# --- Entry ------------------------------------------------------------------------------------------------------------
+# The command hook and the command line.
 
 
 def read_payload() -> Any:
