@@ -10160,9 +10160,7 @@ class Server(Door):
             self.mark()
             while line := requests.readline(2 * MAX_PAYLOAD):
                 emit(self.respond(line) if len(line) < 2 * MAX_PAYLOAD else self.drain(line, requests))
-                if self.put_off:
-                    self.answer(lambda: self.put_off)
-                    self.put_off = None
+                self.record_put_off()
                 self.mark()
         finally:
             remove_file(self.marker)
@@ -10174,6 +10172,11 @@ class Server(Door):
         self.sees_batches = self.sees_batches or event == "PostToolBatch"
         self.put_off = payload if self.sees_batches and event == "PostToolUse" else None
         return "" if self.put_off else self.answer(lambda: payload)
+
+    def record_put_off(self) -> None:
+        if self.put_off:
+            self.answer(lambda: self.put_off)
+            self.put_off = None
 
     def handle(self, call: Call, ctx: Context) -> Verdict:
         call.hears = call.hears and not self.put_off
@@ -10273,37 +10276,40 @@ def hook(host: str = "claude", door: str = "command") -> None:
 
 
 def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
+    """To set up every command, and to ask for the terminal's width, would each cost a command 7 ms."""
     import argparse
 
+    layout = functools.partial(argparse.HelpFormatter, width=WIDTH)
     parser = argparse.ArgumentParser(
         prog="collision-guard",
         description="Stops coding-agent sessions on one machine from undoing each other's work.",
         epilog="With no command and a payload on standard input, it is the hook. Settings are environment variables: "
         "COLLISION_GUARD_HOME, COLLISION_GUARD_TTL_MINUTES, COLLISION_GUARD_MODE and COLLISION_GUARD_IGNORE.",
+        formatter_class=layout,
     )
     parser.add_argument("--version", action="version", version=f"collision-guard {__version__}")
-    commands = parser.add_subparsers(dest="run", metavar="COMMAND", required=True)
-    parsers = [parser]
-    for name, (_, summary, arguments) in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        parsers += [command] if name in (*SERVED, "wait", "diff", "commit", "undo", "restore") else []
+    commands = parser.add_subparsers(dest="run", metavar="COMMAND", required=True, prog=parser.prog)
+    kinds: dict[str, dict[str, Any]] = {
+        FLAG: {"action": "store_true"}, VALUE: {}, VALUES: {"action": "append"},
+        ONE: {}, MAYBE: {"nargs": "?"}, MANY: {"nargs": "*"},
+    }  # fmt: skip
+    with_caller = [parser]
+    for name in [name for name in words[:1] if name in COMMANDS] or COMMANDS:
+        _, summary, arguments = COMMANDS[name]
+        command = commands.add_parser(name, help=summary, description=summary, formatter_class=layout)
+        with_caller += [command] if name in (*SERVED, "wait", "diff", "commit", "undo", "restore") else []
         for flag, kind, text in arguments:
-            kinds: dict[str, dict[str, Any]] = {
-                FLAG: {"action": "store_true"}, VALUE: {}, ONE: {}, MAYBE: {"nargs": "?"}, MANY: {"nargs": "*"},
-                VALUES: {"action": "append"},
-            }  # fmt: skip
-            command.add_argument(
-                *flag.split(), help=text, **kinds.get(kind, {"choices": kind.split(), "default": kind.split()[0]})
-            )
-    for command in parsers:
+            choices = {"choices": kind.split(), "default": kind.split()[0]}
+            command.add_argument(*flag.split(), help=text, **kinds.get(kind, choices))
+    for command in with_caller:
         command.add_argument("--session", default=argparse.SUPPRESS, help="act as this session")
         command.add_argument("--agent", default=argparse.SUPPRESS, help="act as this subagent of it")
+    # argparse takes no operand that follows an option which follows an operand.
     given, rest = parser.parse_known_args(words or ["--help"])
-    if rest and (
-        not hasattr(given, "paths") or any(word.startswith("-") for word in rest[: (rest + ["--"]).index("--")])
-    ):
+    has_option = any(word.startswith("-") for word in itertools.takewhile("--".__ne__, rest))
+    if rest and (has_option or not hasattr(given, "paths")):
         parser.error(f"unrecognized arguments: {escaped(' '.join(rest))}")
-    if rest:  # argparse takes no operand that follows an option which follows an operand
+    if rest:
         given.paths += [word for word in rest if word != "--"]
     return vars(given)
 

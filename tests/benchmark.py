@@ -130,13 +130,17 @@ class Door:
             request = {"id": 1, "method": "tools/call", "params": {"name": "hook", "arguments": flat}}
             line = json.dumps(request).encode() + b"\n"
             began = time.perf_counter()
-            answer = self.server.respond(line) if self.kind == "inside" else self.exchange(line)
+            answer = self.exchange(line)
             ended = time.perf_counter()
             text = "".join(block["text"] for block in json.loads(answer)["result"]["content"])
         self.reply = Reply(text)
         return (ended - began) * 1000
 
     def exchange(self, line):
+        if self.kind == "inside":
+            answer = self.server.respond(line)
+            self.server.record_put_off()
+            return answer
         self.process.stdin.write(line)
         self.process.stdin.flush()
         return self.process.stdout.readline()
