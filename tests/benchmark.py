@@ -158,6 +158,7 @@ class Door:
             return self.call(tool, given, work)
         if work:
             work()
+            time.sleep(0.002)  # no host is quicker, and a file that was written this very millisecond is read twice
         if tool in ("Read", "Bash"):
             times.append(self.send("PostToolUse", fields))
         return [*times, self.send("PostToolBatch", {})]
