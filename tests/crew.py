@@ -6,9 +6,11 @@ lines, so a perfect guard loses nothing and lets each task be committed alone.
 
 The agents are far clumsier than real ones. Each reads its files at the start. Seven changes in ten are Edits, which
 quote the file as it is now. The rest replace the whole file from the agent's old copy: by Write, by a heredoc, or by a
-script whose command does not name the file. (The script is not used on a file once a task has committed to it.) One
-task in four throws a file away with `git checkout -- FILE` and redoes its own changes to it. Each task ends with
-`git add` of its files or of everything, and `git commit`.
+script whose command does not name the file. One task in four throws a file away with `git checkout -- FILE` and redoes
+its own changes to it. Each task ends with `git add` of its files or of everything, and `git commit`.
+
+The guard takes a script that removes committed lines to mean it. So the script is not used on a file once a task has
+committed to it, unless `--stale-scripts` is given, which shows what that rule costs.
 
 After a denial, a careful agent reads the file again or runs the command that it is offered, and a hasty one repeats
 the call. Both run every `restore` that a note offers, and read again when Claude Code itself refuses a write. Without
@@ -37,6 +39,7 @@ from world import World
 CREW = 3
 ROUNDS_A_SESSION = 5  # then new sessions start, so that no conversation grows long
 MANNERS = ["Edit"] * 35 + ["Write"] * 7 + ["heredoc"] * 5 + ["script"] * 3
+STALE_SCRIPTS = False
 RUNS = [("guard, careful", True, True), ("guard, hasty", True, False), ("no guard", False, False)]
 WORDS = "price total order stock basket refund rate weight parcel coupon ledger invoice".split()
 
@@ -198,7 +201,7 @@ class Agent:
         return self.call("Bash", command="regenerate")
 
     def make(self, name, change, manner):
-        if manner == "script" and self.round.made(name, "HEAD"):
+        if manner == "script" and not STALE_SCRIPTS and self.round.made(name, "HEAD"):
             manner = "Edit"
         for attempt in range(5):
             now, copy = self.round.state(name), self.copies[name]
@@ -270,10 +273,13 @@ def measure(seed, rounds, guarded, careful):
 
 
 def main():
+    global STALE_SCRIPTS
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--stale-scripts", action="store_true")
     options = parser.parse_args()
+    STALE_SCRIPTS = options.stale_scripts
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
     if not run.claude_program():
