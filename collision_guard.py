@@ -793,6 +793,7 @@ class Git:
         self.overrides = ["core.fsmonitor=", "core.hooksPath=" + os.devnull, "protocol.allow=never"]
         self.problem = ""  # why it gives no answers
         self.filters = False  # a command that the user runs may use the repository's filters; a hook may not
+        self.is_converted: dict[str, bool] = {}
 
     def run(self, *words: str, data: bytes = b"") -> tuple[int, bytes]:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("GIT_") or k.startswith("GIT_CONFIG_")}
@@ -869,6 +870,14 @@ class Git:
         found = {name: (mode.encode(), blobs.get(blob, b"")) for name, (mode, blob, _) in entries.items()}
         return {**dict.fromkeys(names, (NO_FILE, b"")), **found}
 
+    def converted(self, names: Collection[str]) -> set[str]:
+        """Those that differ from their blob on disk. Each is asked about once, since git reads its index to answer."""
+        if new := [name for name in names if name not in self.is_converted]:
+            marks = self.names("check-attr", "--stdin", *CONVERSIONS, given=new)
+            found = {name for name, value in zip(marks[::3], marks[2::3]) if value not in ("unspecified", "unset")}
+            self.is_converted.update((name, name in found) for name in new)
+        return {name for name in names if self.is_converted[name]}
+
     def contents(self, commit: str, names: Collection[str]) -> dict[str, Content | None]:
         """These files as a checkout of the commit has them. None stands for one that is too large, or that only a
         filter which may not run could tell."""
@@ -876,8 +885,7 @@ class Git:
             return {}
         listing = (line.split("\t", 1) for line in self.names("ls-tree", "-r", "-l", commit, "--", *literal(names)))
         entries = {name: fields.split() for fields, name in listing if name in names and " blob " in fields}
-        marks = self.names("check-attr", "--stdin", *CONVERSIONS, given=entries) if entries else []
-        converted = {name for name, value in zip(marks[::3], marks[2::3]) if value not in ("unspecified", "unset")}
+        converted = self.converted(entries)
         blobs = self.blobs(fields[2] for name, fields in entries.items() if int(fields[3]) <= MAX_COPY)
         found: dict[str, Content | None] = dict.fromkeys(names, (NO_FILE, b""))
         for name, (mode, _, blob, _) in entries.items():
@@ -9697,9 +9705,10 @@ class Committer:
     def take_back_if_misplaced(self) -> bool:
         """A plain `git commit` may land in the instant before git reads HEAD. This commit would then undo that one, so
         it is taken off the branch again. It is known by its tree, since yet another may have landed on top."""
-        tree, since = self.scratch.must("write-tree"), ["^" + self.base] if self.base else []
+        since = ["^" + self.base] if self.base else []
         listing = self.git.text("log", "--no-show-signature", "--format=%H %T %P", "HEAD", *since, "--")
         commits = [line.split() for line in listing.splitlines()]
+        tree = commits[0][1] if len(commits) == 1 else self.scratch.must("write-tree")
         self.made, _, *parents = next((commit for commit in commits if commit[1] == tree), ["", ""])
         if not self.made:  # a hook has changed the index since, or has amended the commit
             self.made = self.git.head()

@@ -559,6 +559,19 @@ def test_a_plain_commit_that_lands_meanwhile_is_not_undone(w, moment):
     assert (head(w), head(w, TAX), status(w)) == (MINE, LINES + "person\n", f" M {PAY}\n")
 
 
+@posix
+def test_a_plain_commit_that_lands_just_afterwards_is_not_taken_for_the_callers(w):
+    real = shlex.quote(shutil.which("git"))
+    plain = f"(unset GIT_INDEX_FILE GIT_DIR; cd {shlex.quote(str(w.root))}; {real} commit -qnm person {TAX})"
+    a, b = sharing(w)
+    w.sh(f"echo person >> {TAX}")
+    w.script("git", f'case " $* " in *" commit "*) {real} "$@" && {plain};; *) exec {real} "$@";; esac')
+    commit(a)
+    assert git(w, "log", "--format=%s") == "person\nwork\nstart\n"
+    assert not b.bash(f"git commit --amend -m better --only {TAX}", run=False).denial
+    assert git(w, "rev-parse", "HEAD~")[:7] in b.bash("git reset --soft HEAD~2", run=False).denial
+
+
 # Hooks
 
 
