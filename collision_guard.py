@@ -834,9 +834,6 @@ class Git:
     def config(self) -> dict[str, str]:
         return dict(entry.partition("\n")[::2] for entry in self.names("config", "--list"))
 
-    def is_on(self, setting: str, default: str = "false") -> bool:
-        return self.config.get(setting, default).lower() not in ("false", "no", "off", "0")
-
     def status(self, *words: str) -> dict[str, str]:
         """Each name that is not as in HEAD, with the two letters of `git status --short`."""
         filters = {name.rpartition(".")[0] for name in self.config if name.startswith("filter.") and not self.filters}

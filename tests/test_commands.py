@@ -529,3 +529,26 @@ def test_a_claim_is_refused_over_what_a_peer_holds_beneath_it(w, part, whole):
     assert a.guard("claim", part).returncode == 0
     assert "nothing was claimed" in b.guard("claim", whole).stderr
     assert b.guard("claim", whole + "-other").returncode == 0
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        (["release", "task:none"], "no claim on"),
+        (["forget"], "--all"),
+        (["forget", "--all", "src"], "--all"),
+        (["undo", ""], "is not a path"),
+    ],
+)
+def test_a_request_that_names_nothing_usable_is_refused_with_its_cause(w, words, cause):
+    done = w.session().guard(*words)
+    assert done.returncode == 1 and cause in done.stderr
+
+
+def test_a_session_that_never_listens_gets_no_more_than_a_hundred_messages(w):
+    a, b = w.sessions(2)
+    results = [
+        a.rpc("tools/call", {"name": "message", "arguments": {"to": b.id, "text": "hello"}})["result"]
+        for _ in range(101)
+    ]
+    assert [bool(result.get("isError")) for result in results] == [False] * 100 + [True]

@@ -943,3 +943,42 @@ def test_with_a_read_only_state_folder_undo_can_still_be_taken_back(sandboxed):
     assert w.text(PAY) == BOTH and b.read(TAX).silent
     through_bash(a, "commit", "-m", "work", locked=True)
     assert head(w) == MINE
+
+
+def test_a_conflict_from_a_stash_is_named_and_nothing_is_committed(w):
+    w.sh(f"echo one >> {TAX} && git stash -q && echo two >> {TAX} && git commit -qam two && ! git stash pop")
+    a = w.session()
+    a.swap(PAY, "line 05", "mine")
+    done = a.guard("commit", "-m", "work")
+    assert done.returncode == 1 and TAX in done.stderr and "conflict" in done.stderr
+    assert head(w) == LINES
+
+
+def test_paths_may_stand_on_both_sides_of_the_message(w):
+    a = w.session()
+    for name in PAY, TAX, "README.md":
+        a.swap(name, "line 05", "mine")
+    assert a.guard("commit", PAY, "-m", "work", TAX).returncode == 0
+    assert status(w) == " M README.md\n"
+
+
+@posix
+def test_a_head_that_never_stands_still_is_named_and_costs_no_line(w):
+    real = shlex.quote(shutil.which("git"))
+    plain = f"(unset GIT_INDEX_FILE; cd {shlex.quote(str(w.root))}; {real} commit -qnm person --allow-empty --only)"
+    a, _ = sharing(w)
+    before = w.text(PAY)
+    w.script("git", f'case " $* " in *" --add "*) {plain};; esac; exec {real} "$@"')
+    done = a.guard("commit", "-m", "work")
+    assert done.returncode == 1 and "kept changing" in done.stderr
+    assert (head(w), w.text(PAY), status(w)) == (LINES, before, f" M {PAY}\n")
+
+
+@posix
+def test_hooks_run_in_the_scratch_copy_though_the_work_tree_is_configured(w):
+    a, _ = sharing(w)
+    git(w, "config", "core.worktree", str(w.root))
+    hook(w, "pre-commit", "git checkout -q -- .")
+    before = w.text(PAY)
+    commit(a)
+    assert (head(w), w.text(PAY)) == (MINE, before)

@@ -983,3 +983,43 @@ def test_an_edit_whose_old_text_is_not_there_is_not_called_safe(w):
     given = {"file_path": str(w.root / PAY), "old_string": 'say "hello"', "new_string": "say nothing"}
     denial = b.call("Edit", given).denial
     assert "holds" in denial and "safe" not in denial
+
+
+def test_an_edit_that_is_reverted_before_the_next_hook_is_told_of(w):
+    a = w.session()
+    a.swap(PAY, "line 05", "precious", ends_batch=False)
+    (w.root / PAY).write_bytes(LINES.encode())
+    a.event("PostToolBatch")
+    assert "is not there" in a.heard
+
+
+def test_the_markers_of_a_conflict_in_a_followed_file_are_nobodys_work(w):
+    w.sh(f"git switch -q feature && echo one >> {CART} && git commit -qam one && git switch -q main")
+    w.sh(f"echo two >> {CART} && git commit -qam two")
+    a, b = w.sessions(2)
+    a.read(CART)
+    a.bash("git merge feature")
+    assert "<<<<<<<" in w.text(CART) and owned(a) == []
+    assert b.bash("git merge --abort", run=False).silent
+    a.swap(CART, "line 05", "precious")
+    assert a.id in b.bash("git merge --abort", run=False).denial
+
+
+def test_a_weave_that_was_cut_short_is_begun_again_and_the_file_stays_guarded(w):
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05", "precious")
+    for weave in (w.state / "versions").iterdir():
+        weave.write_bytes(weave.read_bytes()[:-20])
+    a.swap(PAY, "line 06", "first")
+    a.swap(PAY, "line 07", "second")
+    assert "+second" in owned(a) and b.edit(PAY).denial
+
+
+def test_a_change_to_a_line_that_a_peer_reformatted_is_committed_in_place_of_the_old_one(w):
+    committed(w, PAY, "x = 'a'\ny = 'b'\n")
+    a, b = w.sessions(2)
+    formatter(w, PAY, 'x = "a"\ny = "b"\n')
+    run(a, f"ruff format {PAY}")
+    b.swap(PAY, '"b"', '"c"')
+    ran(b.guard("commit", "-m", "b"))
+    assert w.sh(f"git show HEAD:{PAY}").stdout == "x = 'a'\ny = \"c\"\n"

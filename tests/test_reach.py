@@ -787,3 +787,59 @@ def test_a_command_that_leaves_the_manifest_and_the_source_alone_passes(w, comma
     a.edit(PAY)
     assert ask(a, command).silent
     assert ask(a, "npm install axios").denial
+
+
+def test_a_branch_that_only_the_remote_has_is_known_as_one(w):
+    with_remote(w)
+    w.sh("git push -q origin main:topic")
+    a = w.session()
+    a.edit(PAY)
+    assert "move HEAD" in ask(a, "git checkout topic").denial
+    assert ask(a, "git checkout no-such-thing").silent
+
+
+@commands("""
+    git diff --output=src/pay.py
+    cd docs && rm "$(git rev-parse --show-toplevel)/src/pay.py"
+    cp -r large/. src
+""")
+def test_a_held_file_is_found_behind_git_and_in_a_large_copy(w, command):
+    (w.root / "large").mkdir()
+    for name in ["pay.py", *map(str, range(250))]:
+        (w.root / "large" / name).write_text("old")
+    a = w.session()
+    a.edit(PAY)
+    assert a.id in ask(a, command).denial
+
+
+def test_a_patch_that_spells_an_accent_in_octal_names_the_file(w):
+    a = w.session()
+    a.edit("docs/café.md")
+    w.sh("git diff > ../change.patch")
+    assert "\\303" in (w.folder / "change.patch").read_text()
+    assert a.id in ask(a, "git apply -R ../change.patch").denial
+
+
+def test_a_discard_in_a_folder_that_cannot_be_told_is_logged_as_unchecked(rough):
+    a = rough.session()
+    a.edit(PAY)
+    assert not ask(a, "git --git-dir=../other/.git reset --hard").denial
+    assert "is not known" in "".join(rough.faults())
+
+
+def test_in_the_sandbox_tmpdir_is_not_taken_for_the_guards(w):
+    w.env["TMPDIR"] = str(w.root / "src")
+    a = w.session()
+    a.edit(PAY)
+    assert ask(a, 'echo x > "$TMPDIR/pay.py"').denial
+    (w.root / ".claude").mkdir()
+    (w.root / ".claude/settings.json").write_text('{"sandbox": {"enabled": true}}')
+    assert ask(a, 'echo x > "$TMPDIR/pay.py"').silent
+
+
+@linux
+def test_a_kill_by_a_pattern_that_is_none_passes_and_powershell_kills_by_pid(serving):
+    peer, server = serving
+    assert ask(peer, "pkill -f '['").silent
+    assert ask(peer, f"ps aux | grep {server['site']} | grep -v $$ | cut -c1-9 | xargs kill").denial
+    assert peer.world.session().call("PowerShell", {"command": f"Stop-Process -Id {server['pid']}"}).denial

@@ -165,3 +165,17 @@ def test_a_saved_copy_lasts_seven_days_and_not_much_longer(w):
         w.later(hours * 60)
         holder.read("README.md")
         assert is_kept in (None, saved in w.guard("restore").stdout)
+
+
+def test_what_an_interrupted_save_left_is_cleared_after_a_week(w):
+    a = w.session()
+    litter = [w.state / "rescue/cafe0123/1-0.saved", w.state / "versions/0123456789abcdef"]
+    for path in litter:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("half")
+    a.read("README.md")
+    assert all(path.exists() for path in litter)
+    for days in 8, 9:
+        w.later(days * 24 * 60)
+        a.read("README.md")
+    assert not any(path.exists() for path in litter)
