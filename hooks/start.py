@@ -30,11 +30,12 @@ def main() -> int:
         sys.dont_write_bytecode = True
         import collision_guard
 
+    cached = collision_guard.__spec__.cached  # which is worked out from the prefix when it is first asked for
     sys.pycache_prefix = None
     words = sys.argv[1:]
     if words and words[0] in DOORS:
         collision_guard.hook("claude", DOORS[words[0]])
-    if words == ["serve"] and os.name == "posix" and just_compiled(collision_guard.__spec__.cached):
+    if words == ["serve"] and os.name == "posix" and just_compiled(cached):
         os.environ["COLLISION_GUARD_COMPILED"] = "1"  # a process that compiled would keep the memory for good
         os.execv(sys.executable, [sys.executable, "-IS", __file__, "serve"])
     gc.enable()

@@ -218,6 +218,14 @@ def test_nothing_is_written_into_the_plugins_folder(plugin):
     assert set(plugin.root.rglob("*")) == before
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_server_that_had_to_compile_the_guard_does_not_keep_that_memory(plugin):
+    with plugin.server() as server:
+        ask(server, "ping")
+        with open(f"/proc/{server.pid}/status") as status:
+            assert int(re.search(r"VmRSS:\s*(\d+) kB", status.read())[1]) < 25 * 1024
+
+
 def test_the_server_speaks_mcp_and_ends_with_its_input(plugin):
     with plugin.server() as server:
         assert ask(server, "server/discover")["error"]["code"] == -32601
