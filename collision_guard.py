@@ -5119,7 +5119,8 @@ class Weave:
             piece.flips = () if step.how == MOVE else piece.flips  # its history has moved with it
             is_own_removal = piece.head and piece.died and piece.died.actor == step.actor
             if step.how == RESTORE and piece.here and not is_own_removal:
-                piece.died = None  # what destroyed it is no work that could come back
+                # What destroyed it is no work that could come back, and even if that was committed, it is its writer's.
+                piece.died, piece.past = None, False
             change = piece.born if piece.here else piece.died
             if change and change.tick != FOUND and (step.how == RESTORE or piece.here != piece.head):
                 change.tick = step.tick

@@ -1023,3 +1023,14 @@ def test_a_change_to_a_line_that_a_peer_reformatted_is_committed_in_place_of_the
     b.swap(PAY, '"b"', '"c"')
     ran(b.guard("commit", "-m", "b"))
     assert w.sh(f"git show HEAD:{PAY}").stdout == "x = 'a'\ny = \"c\"\n"
+
+
+def test_a_committed_line_whose_loss_was_committed_too_is_its_writers_again_once_restored(w):
+    a, b = w.sessions(2)
+    b.read(PAY)
+    a.swap(PAY, "line 05\n", "line 05\nprecious\n")
+    ran(a.guard("commit", "-m", "a"))
+    b.insist(b.write(PAY, LINES.replace("line 30", "second")))
+    run(b, "git commit -qam b")
+    ran(take_back(a))
+    assert (owned(a), owned(b)) == (["+precious"], [])
