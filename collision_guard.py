@@ -4374,7 +4374,7 @@ class Piece:
 
     def is_only_back(self) -> bool:
         """It is here since a change was undone, and nobody loses it if that change is made again."""
-        return self.died is not None and (self.head or self.died.actor == self.born.actor)
+        return self.died is not None and (self.head or self.past or self.died.actor == self.born.actor)
 
     def is_real_harm(self) -> bool:
         """What the step undid here is more than formatting, and more than a removal that it has made as well."""

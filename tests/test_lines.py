@@ -1034,3 +1034,18 @@ def test_a_committed_line_whose_loss_was_committed_too_is_its_writers_again_once
     run(b, "git commit -qam b")
     ran(take_back(a))
     assert (owned(a), owned(b)) == (["+precious"], [])
+
+
+@pytest.mark.parametrize("committer", ["writer", "nobody"])
+def test_a_change_that_the_same_stale_copy_undoes_twice_is_restored_whole_twice(w, committer):
+    a, b = w.sessions(2)
+    b.read(PAY)
+    a.swap(PAY, "line 05", "precious")
+    if committer == "writer":
+        run(a, "git commit -qam a")
+    copy = LINES
+    for line in "line 20", "line 30":
+        copy = copy.replace(line, line.upper())
+        b.insist(b.write(PAY, copy))
+        ran(b.guard("restore", restore_id(b.heard)))
+        assert w.text(PAY) == copy.replace("line 05", "precious")
