@@ -4381,6 +4381,9 @@ class Piece:
         is_removed_anew = self.here == self.was and self.hit is not self.born
         return self.hit is not None and self.hit.kind != COSMETIC and not is_removed_anew
 
+    def has_flipped_since(self, change: Change) -> bool:
+        return any(flip > change.tick for flip in self.flips)
+
     def was_here_at(self, tick: int) -> bool:
         return self.here != (sum(flip > tick for flip in self.flips) % 2 == 1)
 
@@ -4651,10 +4654,10 @@ def flip_back(pieces: list[Piece], chosen: Collection[Piece]) -> None:
     for piece in chosen:
         # If it is as it is only since a revert, then to flip it again hits nobody.
         if piece.here:
-            is_reverted = piece.is_only_back() or (piece.head and piece.born.tick not in piece.flips[-1:])
+            is_reverted = piece.is_only_back() or (piece.head and piece.has_flipped_since(piece.born))
             piece.died = piece.died if is_reverted else None
         else:
-            is_reverted = piece.past and piece.died is not None and piece.died.tick not in piece.flips[-1:]
+            is_reverted = piece.past and piece.died is not None and piece.has_flipped_since(piece.died)
         piece.flip(harms=not is_reverted)
     redone = {piece.born for piece in chosen if piece.here} | {piece.died for piece in chosen if not piece.here}
     for piece in pieces:  # lines that were built on are so again

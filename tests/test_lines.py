@@ -1049,3 +1049,17 @@ def test_a_change_that_the_same_stale_copy_undoes_twice_is_restored_whole_twice(
         b.insist(b.write(PAY, copy))
         ran(b.guard("restore", restore_id(b.heard)))
         assert w.text(PAY) == copy.replace("line 05", "precious")
+
+
+def test_a_committed_removal_that_its_writer_saved_twice_is_restored_after_a_stale_copy(w):
+    a, b = w.sessions(2)
+    a.read(PAY)
+    b.swap(PAY, "line 30", "second")
+    a.swap(PAY, "line 10\n", "", read=False)
+    a.insist(a.write(PAY, LINES.replace("line 10\n", "").replace("line 05", "precious")))
+    ran(a.guard("restore", restore_id(a.heard)))
+    run(a, "git commit -qam all")
+    whole = w.text(PAY)
+    b.insist(b.write(PAY, LINES.replace("line 30", "second") + "more\n"))
+    ran(b.guard("restore", restore_id(b.heard)))
+    assert w.text(PAY) == whole + "more\n"
