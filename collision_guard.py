@@ -736,17 +736,13 @@ class Checkout:
         places = [self.git_dir + "/HEAD", f"{self.common}/refs/heads/{self.branch()}", self.common + "/reftable"]
         return f"{size_of(self.head_log)} {checksum(' '.join(stamp_of(status_of(p)) for p in places).encode())}"
 
-    def visited_since(self, position: str) -> list[str]:
-        """The commit that HEAD named at that position, the first few that it has named since, and HEAD."""
+    def visited_since(self, position: str) -> tuple[list[str], set[str]]:
+        """The commit that HEAD named at that position, the first few that it has named since, and HEAD. And of those,
+        the ones that it came to by `git reset`."""
         entries = log_entries(self.head_log, int(position.partition(" ")[0] or size_of(self.head_log)))
-        commits = [entry[0] for entry in entries[:1]] + [entry[1] for entry in entries[:-1]]
-        return [*first(dict.fromkeys(commits), MAX_VISITED), "HEAD"]
-
-    def resets_since(self, position: str) -> set[str]:
-        """Of the names in `visited_since`, those that HEAD came to by `git reset`."""
-        entries = log_entries(self.head_log, int(position.partition(" ")[0] or size_of(self.head_log)))
-        names = [*(entry[1] for entry in entries[:-1]), "HEAD"]
-        return {name for name, entry in zip(names, entries) if entry[2].startswith("reset: ")}
+        start, passed = [entry[0] for entry in entries[:1]], [entry[1] for entry in entries[:-1]]
+        resets = {name for name, entry in zip([*passed, "HEAD"], entries) if entry[2].startswith("reset: ")}
+        return [*first(dict.fromkeys(start + passed), MAX_VISITED), "HEAD"], resets
 
     def index_stamp(self) -> str:
         return stamp_of(status_of(self.git_dir + "/index"))
@@ -5796,9 +5792,7 @@ MAX_RESCUED = 1000 * MB  # of all losses
 MAX_BUILT_ON = 32 * MB  # of those that are only lines which a peer built on: busy sessions make one with each edit
 MAX_LOSSES = 2000
 NOBODYS, BUILT_ON, AN_ACTORS = range(3)  # the ranks of losses. The lowest makes room first.
-MAX_SYNCED = (
-    8  # copies saved at one time that are synced to the disk: a sync for each of thousands would not fit in a hook
-)
+MAX_SYNCED = 8  # copies of one save that are synced to the disk: a sync for each of thousands would not fit in a hook
 # The versions of a file in a loss: before the change, as the change left it, and with only the lost part undone.
 SAVED, LEFT, MENDED = "saved", "left", "mended"
 
@@ -6339,10 +6333,12 @@ def update_location(ctx: Context, call: Call) -> None:
 
 def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
     """Whether a running call of the caller's says so, or is a script while no peer's has said so."""
-    calls = ctx.ledger.find(OpenCall, checkout=checkout.root) + ctx.ledger.find(OpenCall, actor=ctx.me.id, switches=1)
+    if ctx.ledger.one(OpenCall, actor=ctx.me.id, switches=1):  # even if that call has gone on to another checkout
+        return True
+    calls = ctx.ledger.find(OpenCall, checkout=checkout.root)
     latest = max((row.mark for row in ctx.ledger.find(Authorship, key=checkout.key(HEAD))), default=0)
-    suspects = [call for call in calls if call.switches] or [c for c in calls if c.script and c.number > latest]
-    return any(call.actor == ctx.me.id for call in suspects)
+    runs_script = any(call.actor == ctx.me.id and call.script and call.number > latest for call in calls)
+    return runs_script and not any(call.switches for call in calls)
 
 
 # ======================================================================================================================
@@ -6591,8 +6587,9 @@ class Survey:
         checkout, names = looks[0].checkout, {look.name for look in looks}
         assert checkout
         git, position = self.ctx.git(checkout), self.ctx.position(checkout.root)
-        commits = {commit: git.contents(commit, names) for commit in checkout.visited_since(looks[0].file.position)}
-        head, resets = commits["HEAD"], checkout.resets_since(looks[0].file.position)
+        visited, resets = checkout.visited_since(looks[0].file.position)
+        commits = {commit: git.contents(commit, names) for commit in visited}
+        head = commits["HEAD"]
         ignored = git.ignored([name for name in names if head[name] == (NO_FILE, b"")])
         # A large or filtered file cannot be compared here, but git knows whether it is as in HEAD.
         hidden = [name for name in names if not head[name]]

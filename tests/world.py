@@ -38,8 +38,6 @@ sys.exit(collision_guard.main())
 """
 # Stands for the host's process: the parent of the resident server, and the pid that the guard probes.
 HOST = "import subprocess, sys; subprocess.call(sys.argv[1:]) if sys.argv[1:] else sys.stdin.read()"
-# Where there is one, a program that does the same and starts in a twentieth of the time.
-LIGHT_HOST = [shutil.which("timeout"), "--foreground", "0"] if sys.platform == "linux" else None
 
 
 class NoBash(os.PathLike):
@@ -301,7 +299,7 @@ class World:
     def session(self, cwd=None, session=None, start=True):
         server = self.command("serve") if self.door == "server" else []
         host = subprocess.Popen(
-            [*LIGHT_HOST, *(server or ["cat"])] if LIGHT_HOST else [sys.executable, "-IS", "-c", HOST, *server],
+            [sys.executable, "-IS", "-c", HOST, *server],
             cwd=cwd or self.root,
             env=self.env,
             stdin=subprocess.PIPE,
