@@ -78,6 +78,7 @@ def scratch():
     """A project in which a live peer has uncommitted work, so that no lone-session shortcut is timed."""
     with tempfile.TemporaryDirectory() as folder:
         world = World(folder)
+        world.forks = False  # to start Python is part of what is timed
         (world.home / PLUGIN_DATA).mkdir(parents=True)
         (world.tools / "python3").symlink_to(sys.executable)
         commit_file(world, TAX, f"{SOURCE}# committed\n")

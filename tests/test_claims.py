@@ -408,6 +408,7 @@ def test_a_dead_holder_blocks_nobody(each_door):
 
 @pytest.mark.skipif(not hasattr(os, "waitid"), reason="needs waitid to leave a zombie")
 def test_a_zombie_blocks_nobody(w):
+    w.forks = False  # only a parent can leave a zombie
     a, b = w.sessions(2)
     a.edit(PAY)
     a.host.kill()

@@ -13,6 +13,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
+from forks import FORKS, forked_host, forked_run
+
 PROJECT = Path(__file__).resolve().parent.parent
 FILES = ["src/pay.py", "src/cart.py", "src/tax.py", "docs/release notes.md", "docs/café.md", "README.md"]
 PAY, CART, TAX = FILES[:3]
@@ -186,6 +188,8 @@ class Agent:
 class World:
     """A git project in `root`, with a scratch HOME and a bare environment. `door` is "server" or "command"."""
 
+    forks = FORKS
+
     def __init__(self, folder, door="server"):
         self.folder, self.door = Path(os.path.realpath(folder)), door
         self.root, self.home, self.tools = self.folder / "shop", self.folder / "home", self.folder / "bin"
@@ -281,30 +285,25 @@ class World:
         return [*python, "-c", GUARD, str(PROJECT), str(self.folder / "clock"), *map(str, words)]
 
     def guard(self, *words, stdin="", env=None, cwd=None):
-        return subprocess.run(
-            self.command(*words),
-            input=stdin,
-            cwd=cwd or self.root,
-            env={**self.env, **(env or {})},
-            capture_output=True,
-            encoding="utf-8",
-            timeout=120,
-        )
+        command, cwd, env = self.command(*words), cwd or self.root, {**self.env, **(env or {})}
+        if self.forks:
+            return forked_run(command, cwd, env, stdin)
+        return subprocess.run(command, input=stdin, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=120)
 
     def later(self, minutes):
         """Sets the guard's clock to this many minutes after the real time."""
         (self.folder / "clock.new").write_text(str(minutes * 60))
         os.replace(self.folder / "clock.new", self.folder / "clock")
 
+    def host(self, cwd):
+        server, pipe = self.command("serve"), subprocess.PIPE
+        if self.forks:
+            return forked_host(server, cwd, self.env, idle=self.door != "server")
+        words = [sys.executable, "-IS", "-c", HOST, *(server if self.door == "server" else [])]
+        return subprocess.Popen(words, cwd=cwd, env=self.env, stdin=pipe, stdout=pipe)
+
     def session(self, cwd=None, session=None, start=True):
-        server = self.command("serve") if self.door == "server" else []
-        host = subprocess.Popen(
-            [sys.executable, "-IS", "-c", HOST, *server],
-            cwd=cwd or self.root,
-            env=self.env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
+        host = self.host(cwd or self.root)
         self.hosts.append(host)
         agent = Agent(self, host, session or f"session-{next(self.numbers)}", cwd or self.root)
         if start:
