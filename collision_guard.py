@@ -33,14 +33,14 @@ works out who did it and what it did to whose lines. It is safe to call at any t
 
 Each section has one job and uses only those above it. The longer ones have parts, under a line of dashes.
 
-    Ground      Basics, Files, Repositories, Processes
-    Predicting  Plans, Shell, Programs, Git commands, Tools
+    Ground      Basics, Files, Repositories, Processes, Plans
     Knowing     Differences, Weaves, Ledger, Rescue, Wording
-    Acting      Actors, Observing, Checking, Events
-    Serving     Payloads, Wiring, Commands, Doors
+    Observing   Actors, Observing, Events, Hooks
+    Predicting  Shell, Programs, Git commands, Tools, Checking
+    Serving     Wiring, Commands, Entries
 
-A command hook pays for every import on every tool call, so a module that only some calls need is imported where it is
-used, and no regular expression is compiled before it is needed.
+A command hook pays on every tool call for all that it loads. So a module that only some calls need is imported where it
+is used, no regular expression is compiled before it is needed, and a hook loads only the groups that its event needs.
 """
 
 from __future__ import annotations
@@ -105,6 +105,7 @@ DESTROYS = (REVERT, REPLACE, REMOVE)
 SCRIPT, UNDO, RESTORE = "script", "undo", "restore"
 # What a call does to anything but a file.
 START, STOP, RESTART, CHANGE, TOUCH = "start", "stop", "restart", "change", "touch"
+EVERY_SERVICE = "service:all"  # as pm2 and supervisorctl spell it
 
 # The rules, each of which is a reason for a denial. Those in GIT_RULES are the rows of the table in docs/rules.md.
 HELD, STALE, STOPPED, NEWS, PROCESS, UNJUDGED = "held", "stale", "stopped", "news", "process", "unjudged"
@@ -406,7 +407,7 @@ def ignores_case(path: str) -> bool:
     """Asks the volume, by respelling the nearest part of the path that exists."""
     if WINDOWS:
         return True
-    if not MACOS and not re.match(r"/mnt/[a-z]/", path):  # WSL mounts the Windows drives there
+    if not MACOS and (path[:5], path[6:7]) != ("/mnt/", "/"):  # WSL mounts the Windows drives there
         return False
     for known in (path, *folders_above(path)):
         folder, name = os.path.split(known)
@@ -700,6 +701,7 @@ def result_of(
 # Repositories: where a checkout is, whether its HEAD has moved, and asking git the rest
 # ======================================================================================================================
 
+MAX_COMMITS = 200  # that one git command is searched through for a peer's
 MAX_VISITED = 12  # of the commits that HEAD passed through unobserved, this many are searched for uncommitted lines
 UNDER_WAY = {
     "MERGE_HEAD": "merge", "rebase-merge": "rebase", "rebase-apply": "rebase", "CHERRY_PICK_HEAD": "cherry-pick",
@@ -1035,6 +1037,17 @@ def sessions_named_by(pid: int) -> set[str]:
 # ======================================================================================================================
 
 NEVER, ONCE, OFTEN = 0, 1, 2  # whether a call may write a file after its host has reported its end
+SHELL, POWERSHELL, PATCH = "shell", "powershell", "patch"
+DELEGATE, DISMISS = "Agent", "TaskStop"  # the tools that start and stop a subagent
+TOOLS = {
+    "Read": READ, "read_file": READ,
+    "Edit": EDIT, "MultiEdit": EDIT, "NotebookEdit": EDIT, "replace": EDIT,
+    "Write": REPLACE, "write_file": REPLACE,
+    "Delete": REMOVE,
+    "Bash": SHELL, "Monitor": SHELL, "Shell": SHELL, "run_shell_command": SHELL,
+    "PowerShell": POWERSHELL,
+    "apply_patch": PATCH,
+}  # fmt: skip
 
 
 class Effect:
@@ -1122,2829 +1135,6 @@ def everything(_path: str) -> bool:
     return True
 
 
-# ======================================================================================================================
-# Shell: reads a command as bash or zsh would, and runs none of it
-# ======================================================================================================================
-
-# --- Syntax -----------------------------------------------------------------------------------------------------------
-# Text to a tree, and a program's words to its options. It knows no command.
-
-TEXT, VARIABLE, OUTPUT, PIPE = "text", "variable", "output", "pipe"  # the kinds of a word's parts
-TOKEN = (
-    r";;&?|;&|&&|\|\||\|&|&>>?|\d{0,3}(?:<<[<-]?|<[>&]|>[&>|]|[<>](?!\())|[;&|()\n]"
-    r"|[a-z{}!\[\]]{1,8}(?=[ \t\n;&|()]|$)|"
-)
-CLOSERS = (")", "}", ";;", ";;&", ";&", "then", "elif", "else", "fi", "do", "done", "esac")
-
-
-class Node:
-    """`joins[n]` is the operator after `children[n]` in a list."""
-
-    def __init__(self, kind: str, children: Iterable[Node] = (), words: Iterable[Word] = ()) -> None:
-        self.kind, self.children, self.words = kind, list(children), list(words)
-        self.redirects: list[tuple[str, Word]] = []
-        self.joins: list[str] = []
-
-
-class Parser:
-    """Recursive descent in one pass. It forgives a missing keyword, but not a quote that never closes."""
-
-    def __init__(self, text: str, budget: Budget, depth: int = 0) -> None:
-        self.text, self.budget, self.depth, self.at = text, budget, depth, 0
-        self.heredocs: list[tuple[Word, str, bool, bool]] = []  # body to fill, delimiter, strips tabs, expands
-
-    def take(self, pattern: str) -> str:
-        found = re.compile(pattern).match(self.text, self.at)
-        self.at = found.end() if found else self.at
-        return found.group() if found else ""
-
-    def until(self, closer: str) -> str:
-        end = self.text.find(closer, self.at)
-        if end < 0:
-            self.at = len(self.text)
-            raise Unchecked("a quote never closes")
-        text, self.at = self.text[self.at : end], end + len(closer)
-        return text
-
-    def peek(self) -> str:
-        """The operator or possible keyword that comes next, past blanks and a comment."""
-        self.budget.spend()
-        while self.text.startswith((" ", "\t", "\\\n", "#"), self.at):
-            self.take(r"[ \t]+|\\\n|#[^\n]*")
-        token = self.take(TOKEN)
-        self.at -= len(token)
-        return token
-
-    def accept(self, *tokens: str) -> str:
-        token = self.peek()
-        if token not in tokens:
-            return ""
-        self.at += len(token)
-        if token == "\n":
-            self.read_heredocs()
-        return token
-
-    def skip_lines(self) -> None:
-        while self.accept("\n"):
-            pass
-
-    def read_heredocs(self) -> None:
-        waiting, self.heredocs = self.heredocs, []
-        for body, delimiter, strips, expands in waiting:
-            self.budget.spend(len(delimiter) + 20)
-            closer = re.compile("\n" + ("\t*" if strips else "") + re.escape(delimiter[:1000]) + r"(?:\n|\Z)")
-            end = closer.search(self.text, self.at - 1)  # from the line break before the body
-            text = self.text[self.at : end.start() + 1 if end else None]
-            text = re.sub(r"(?m)^\t+", "", text) if strips else text
-            self.at = end.end() if end else len(self.text)
-            body += Parser(text, self.budget, self.depth + 1).in_quotes("") if expands else [(TEXT, text, True)]
-
-    def nested(self, read: Callable[[], T]) -> T:
-        self.depth += 1
-        try:
-            check_depth(self.depth)
-            return read()
-        finally:
-            self.depth -= 1
-
-    def whole(self) -> Node:
-        """A part that cannot be read, such as one in zsh's own syntax, is passed over up to the next separator."""
-        node = Node("list")
-        while self.at < len(self.text):
-            start, count = self.at, len(node.children)
-            try:
-                self.script(node)
-                problem = "not shell syntax" if self.at < len(self.text) else ""
-            except Unchecked as error:
-                problem = str(error)
-            if problem:
-                self.budget.spend(len(node.children) - count + 100)
-                self.at = max(self.at, start + 1)
-                self.take(r"""(?:[^;&|\n'"]|'[^']*'?|"[^"]*"?)*[;&|]*""")
-                node.children.append(Node("unread", words=[[(TEXT, problem, True)]]))
-                node.joins.append(";")
-        return node
-
-    def script(self, node: Node | None = None) -> Node:
-        node = node or Node("list")
-        while True:
-            self.skip_lines()
-            if self.peek() in CLOSERS or self.at >= len(self.text):
-                return node
-            node.children.append(self.pipeline())
-            node.joins.append(self.accept("&&", "||", ";", "&") or ";")
-
-    def block(self, *closers: str) -> Node:
-        node = self.nested(self.script)
-        self.accept(*closers)
-        return node
-
-    def pipeline(self) -> Node:
-        negated = self.accept("!")
-        if self.accept("time"):
-            self.take(r" +-p\b")
-        commands = [self.command()]
-        while self.accept("|", "|&"):
-            self.skip_lines()
-            commands.append(self.command())
-        node = Node("pipe", commands) if len(commands) > 1 else commands[0]
-        return Node("not", [node]) if negated else node
-
-    def command(self) -> Node:
-        opener = self.accept(*COMPOUNDS)
-        node = self.nested(lambda: COMPOUNDS[opener](self, opener)) if opener else Node("simple")
-        while True:
-            token = self.peek()
-            if "<" in token or ">" in token:
-                self.redirect(node, token)
-            elif token == "(" and len(node.words) == 1 and self.take(r"\( *\)"):
-                return self.function_body()
-            elif token == "(":
-                raise Unchecked("not shell syntax")
-            elif opener or token[:1] in (";", "&", "|", ")", "\n") or self.at >= len(self.text):
-                return node
-            else:
-                node.words.append(self.word())
-
-    def redirect(self, node: Node, operator: str) -> None:
-        self.at += len(operator)
-        self.peek()
-        word = self.word()
-        if operator.lstrip("0123456789") in ("<<", "<<-"):
-            delimiter = "".join(value for kind, value, _ in word if kind == TEXT)
-            expands, word = not any(in_quotes for _, _, in_quotes in word), []
-            self.heredocs.append((word, delimiter, operator.endswith("-"), expands))
-        node.redirects.append((operator, word))
-
-    def group(self, opener: str) -> Node:
-        if opener == "(" and self.arithmetic():
-            return Node("group", [Node("list")])
-        return Node("subshell" if opener == "(" else "group", [self.block(")" if opener == "(" else "}")])
-
-    def arithmetic(self) -> bool:
-        """Steps over `(...))` if that is what follows an opening parenthesis."""
-        start = self.at
-        if self.take(r"\(") and self.balanced() and self.take(r"\)"):
-            return True
-        self.at = start
-        return False
-
-    def balanced(self) -> bool:
-        level = 1
-        while level and (passed := self.take(r"[^()]*[()]")):
-            self.budget.spend()
-            level += 1 if passed[-1] == "(" else -1
-        return not level
-
-    def conditional(self, _opener: str) -> Node:
-        children = [self.block("then"), self.block()]
-        while self.accept("elif"):
-            children += [self.block("then"), self.block()]
-        if self.accept("else"):
-            children.append(self.block())
-        self.accept("fi")
-        return Node("if", children)
-
-    def while_loop(self, _opener: str) -> Node:
-        return Node("while", [self.block("do"), self.block("done")])
-
-    def for_loop(self, _opener: str) -> Node:
-        words: list[Word] = [[], [(TEXT, UNKNOWN, True)]]
-        if not (self.accept("(") and self.arithmetic()):
-            words = [self.word()]
-            self.skip_lines()
-            words += self.words() if self.accept("in") else [[(VARIABLE, ("@", "", []), True)]]
-        self.accept(";")
-        self.skip_lines()
-        if not self.accept("do"):
-            raise Unchecked("not shell syntax")
-        return Node("for", [self.block("done")], words)
-
-    def words(self) -> list[Word]:
-        words = []
-        while self.peek()[:1] not in (";", "&", "|", "(", ")", "\n") and (word := self.word()):
-            words.append(word)
-        return words
-
-    def case(self, _opener: str) -> Node:
-        node = Node("case")
-        self.take(r"[^\n]{0,999}?\sin\b")
-        while True:
-            self.skip_lines()
-            if self.accept("esac") or not self.take(r"[^)\n]*\)"):
-                return node
-            node.children.append(self.block(";;", ";;&", ";&"))
-
-    def test(self, _opener: str) -> Node:
-        """In `[[ ]]`, `>` and `&&` are plain words."""
-        words: list[Word] = [[(TEXT, "[[", True)]]
-        while not self.accept("]]") and self.at < len(self.text):
-            words.append(self.word() or [(TEXT, self.take(r"[\s\S]"), True)])
-        return Node("simple", words=words)
-
-    def function(self, _opener: str) -> Node:
-        self.take(r" *[\w:.-]* *(?:\( *\))?")
-        return self.function_body()
-
-    def function_body(self) -> Node:
-        """What is only defined does not run, and a call of it counts as a script."""
-        self.skip_lines()
-        self.nested(self.command)
-        return Node("list")
-
-    def word(self) -> Word:
-        parts: Word = []
-        while True:
-            self.budget.spend()
-            plain = self.take(r"[^ \t\n;&|()<>'\"\\$`]*")
-            if plain:
-                parts.append((TEXT, plain, False))
-            char, following = self.text[self.at : self.at + 1], self.text[self.at + 1 : self.at + 2]
-            if char and char in "'\"\\$`":
-                parts += self.special(False)
-            elif char in ("<", ">") and following == "(":
-                self.at += 2
-                parts.append((PIPE, self.block(")"), True))
-            elif char == "(" and (plain.endswith("=") or (following != ")" and plain.endswith(tuple("!@?*+")))):
-                self.at += 1
-                self.balanced()
-                parts.append((TEXT, UNKNOWN, True))  # an array, or an extended glob
-            else:
-                return parts
-
-    def special(self, in_quotes: bool) -> Word:
-        """Reads what starts at a quote, a backslash, a backtick or a dollar."""
-        char = self.text[self.at]
-        self.at += 1
-        if char == "'":
-            return [(TEXT, self.until("'"), True)]
-        if char == '"':
-            return [(TEXT, "", True), *self.nested(lambda: self.in_quotes('"'))]
-        if char == "$":
-            return self.dollar(in_quotes)
-        if char == "`":
-            inner = re.sub(r"\\([`\\$])", r"\1", self.take(r"[^`\\]*(?:\\[\s\S][^`\\]*)*"))
-            self.until("`")
-            return [(OUTPUT, self.nested(Parser(inner, self.budget, self.depth + 1).whole), in_quotes)]
-        following = self.text[self.at : self.at + 1]
-        self.at += len(following)
-        kept = "\\" if in_quotes and following not in '$`"\\' else ""
-        return [] if following == "\n" else [(TEXT, kept + following, True)]
-
-    def in_quotes(self, closer: str) -> Word:
-        """Up to the closing double quote or, in a heredoc, the end."""
-        parts: Word = []
-        while True:
-            self.budget.spend()
-            parts.append((TEXT, self.take(r'[^"\\$`]*' if closer else r"[^\\$`]*"), True))
-            if self.at >= len(self.text) or self.text[self.at] == closer:
-                self.until(closer)
-                return parts
-            parts += self.special(True)
-
-    def dollar(self, in_quotes: bool) -> Word:
-        if self.take(r"\("):
-            return [(TEXT, UNKNOWN, True) if self.arithmetic() else (OUTPUT, self.block(")"), in_quotes)]
-        if self.take(r"\{"):
-            return [(VARIABLE, self.nested(lambda: self.braced(in_quotes)), in_quotes)]
-        if not in_quotes and self.take("'"):
-            text = unescape(self.take(r"[^'\\]*(?:\\[\s\S][^'\\]*)*"))
-            self.until("'")
-            return [(TEXT, text, True)]
-        name = self.take(r"[A-Za-z_]\w*|[\d@*#?$!-]")
-        return [(VARIABLE, (name, "", []), in_quotes) if name else (TEXT, "$", True)]
-
-    def braced(self, in_quotes: bool) -> tuple[str, str, Word]:
-        """`${name operator word}`"""
-        name = self.take(r"[#!]?\w+(?:\[[^\]}]{0,99}\])?|[@*#?$!-]")
-        operator = self.take(r":?[-=?+]|##?|%%?|//?|[^}$]")
-        parts: Word = []
-        while True:
-            self.budget.spend()
-            parts.append((TEXT, self.take(r'[^}"\\$`]*' if in_quotes else r"[^}'\"\\$`]*"), False))
-            if self.at >= len(self.text) or self.text[self.at] == "}":
-                self.until("}")
-                return name, operator, parts
-            parts += self.special(in_quotes)
-
-
-COMPOUNDS: dict[str, Callable[[Parser, str], Node]] = {
-    "(": Parser.group, "{": Parser.group, "if": Parser.conditional, "while": Parser.while_loop,
-    "until": Parser.while_loop, "for": Parser.for_loop, "select": Parser.for_loop, "case": Parser.case,
-    "[[": Parser.test, "function": Parser.function,
-}  # fmt: skip
-
-
-def unescape(text: str) -> str:
-    """Backslash escapes, as `printf`, `$'...'` and JavaScript share them. A numeric one is not worked out."""
-    plain = {"n": "\n", "t": "\t", "r": "\r", "0": "\n", "\\": "\\", "'": "'", '"': '"'}  # NUL only ever parts a list
-    return re.sub(r"\\(.)", lambda found: plain.get(found[1], UNKNOWN), text)
-
-
-class Args:
-    """Options are named with spaces between: "-o --output". Those in `valued` take a value; one written `-i?` takes
-    only a value that is attached. With `in_order`, the first operand ends the options, as it does for a wrapper."""
-
-    def __init__(self, words: Sequence[str], valued: str = "", in_order: bool = False) -> None:
-        self.options: list[tuple[str, str]] = []
-        self.operands: list[str] = []
-        self.dashes: int | None = None  # how many operands came before `--`
-        takers, rest = valued.split(), iter(words)
-        for word in rest:
-            if word == "--":
-                self.dashes = len(self.operands)
-                self.operands += rest
-            elif word == "-" or not word.startswith("-"):
-                self.operands += [word, *rest] if in_order else [word]
-            elif word.startswith("--") or word in takers:
-                name, equals, value = word.partition("=")
-                self.options.append((name, next(rest, "") if name in takers and not equals else value))
-            else:
-                self.cluster(word, takers, rest)
-        self.names = {name for name, _ in self.options}
-
-    def cluster(self, word: str, takers: list[str], rest: Iterator[str]) -> None:
-        for at, letter in enumerate(word[1:64], 2):
-            name = "-" + letter
-            if name in takers or name + "?" in takers:
-                self.options.append((name, word[at:] or (next(rest, "") if name in takers else "")))
-                return
-            self.options.append((name, ""))
-
-    def values(self, names: str) -> list[str]:
-        wanted = names.split()
-        return [value for name, value in self.options if name in wanted]
-
-    def has(self, names: str) -> bool:
-        return not self.names.isdisjoint(names.split())
-
-    def value(self, names: str, default: str = "") -> str:
-        return (self.values(names) or [default])[-1]
-
-    def operand(self, number: int, default: str = "") -> str:
-        return self.operands[number] if number < len(self.operands) else default
-
-
-# --- Evaluation -------------------------------------------------------------------------------------------------------
-# Walks the tree as a shell would, running nothing. A branch that may be taken counts as taken.
-
-PLACES = ("TMPDIR", "TEMP", "USERPROFILE", "APPDATA", "LOCALAPPDATA")  # the same for the guard as for the shell
-
-
-class Output:
-    """What a command prints, as far as its text tells. Listings are worked out only if something uses them."""
-
-    def __init__(self, text: str | Callable[[], str] = UNKNOWN, ok: bool | None = None) -> None:
-        self.source, self.ok = text, ok
-        self.shows: list[str] = []  # files whose content it displays
-        self.inputs: set[str] = set()  # files that it was made from
-
-    def text(self) -> str:
-        if not isinstance(self.source, str):
-            self.source = self.source()
-        return self.source
-
-
-class Shell:
-    def __init__(self, plan: Plan, cwd: str, programs: dict[str, Program]) -> None:
-        self.plan, self.budget, self.cwd, self.programs = plan, plan.budget, cwd, programs
-        self.variables = {name: os.environ[name] for name in PLACES if os.environ.get(name)}
-        self.variables["HOME"] = os.path.expanduser("~")
-        self.written: dict[str, Output] = {}  # files that this command makes, by path
-        self.made: set[str] = set()  # folders that it makes
-        self.gone: set[str] = set()  # folders that it removes
-        self.inputs: set[str] = set()  # what the words of the present command were made from
-        self.remembered: set[str] = set()  # files whose content the command holds in a variable
-        self.pushed: list[str] = []
-        self.is_zsh = self.globstar = False  # zsh does not split a variable, and its `**` always crosses folders
-        self.is_git_bash = WINDOWS  # whose /tmp is the user's temporary folder, and not C:/tmp
-        self.stopped = ""  # exit, return, break or continue
-        self.depth = 0
-
-    def fork(self) -> Shell:
-        check_depth(self.depth + 1)
-        self.budget.spend(len(self.variables) // 8 + 1)
-        child = object.__new__(Shell)
-        vars(child).update(vars(self), variables=dict(self.variables), depth=self.depth + 1)
-        return child
-
-    def path(self, name: str) -> str:
-        if self.is_git_bash and is_beneath(name, "/tmp"):
-            name = os.environ.get("TEMP", UNKNOWN) + name[4:]
-        return absolute(name, self.cwd).replace("/./", "/")
-
-    def exists(self, name: str) -> bool:
-        return self.path(name) in self.written or os.path.lexists(self.path(name))
-
-    def is_unsure(self) -> bool:
-        """Whether the command so far may have made files that it did not name."""
-        return bool(self.plan.script_folder is not None or self.plan.git or self.made)
-
-    def is_folder(self, name: str) -> bool:
-        path = self.path(name).rstrip("/")
-        return path in self.made or (path not in self.gone and os.path.isdir(self.path(name)))
-
-    def runs_script(self) -> None:
-        self.plan.runs_script(self.cwd)
-
-    def does(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
-        if name and not self.path(name):  # what cannot be named is observed
-            self.runs_script()
-        self.plan.add_file(how, self.path(name), follow, covers)
-
-    def changes(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
-        """For a program that does nothing to a file that is not there."""
-        if self.exists(name) or not self.path(name):
-            self.does(how, name, follow, covers)
-        if covers is everything:
-            self.made.discard(self.path(name).rstrip("/"))
-            self.gone.add(self.path(name).rstrip("/"))
-
-    def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> None:
-        """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved. In
-        the background, output that the text does not tell may keep coming, as a server's log does."""
-        path, later = self.path(name), self.plan.later
-        self.plan.later = OFTEN if later and UNKNOWN in output.text() else later
-        self.does(EDIT if append or path in output.inputs or path in self.remembered else REPLACE, name, follow)
-        self.plan.later = later
-        if append:
-            inputs, output = output.inputs | self.content(name).inputs, Output()
-            self.budget.spend(len(inputs))
-            output.inputs = inputs
-        if path:
-            self.written[path] = output
-
-    def content(self, name: str) -> Output:
-        path = self.path(name)
-        made = self.written.get(path)
-        output = Output(made.text if made else lambda: self.read(path))
-        output.inputs = {path, *(made.inputs if made else ())}
-        return output
-
-    def read(self, path: str) -> str:
-        text = read_text(path)
-        self.budget.spend(len(text) // 64 + 20)
-        return text or UNKNOWN
-
-    def value(self, name: str) -> str:
-        return (self.cwd or UNKNOWN) if name == "PWD" else self.variables.get(name, UNKNOWN)
-
-
-def expand(sh: Shell, word: Word, globs: bool = True) -> list[str]:
-    """The arguments that a word becomes: braces, tilde, substitutions, splitting and globs."""
-    if len(word) == 1 and word[0][0] == TEXT and not any(char in word[0][1] for char in "{~*?["):
-        return [word[0][1]]
-    results: list[str] = []
-    for variant in brace_variants(word):
-        for field in split_fields(sh, variant):
-            text = "".join(piece for piece, _ in field)
-            sh.budget.spend(len(text) // 16 + 1)
-            if globs and UNKNOWN not in text and any(not fixed and re.search(r"[*?[]", p) for p, fixed in field):
-                pattern = "".join(re.sub(r"([*?[])", r"[\1]", piece) if fixed else piece for piece, fixed in field)
-                results += (deep_glob if sh.globstar or sh.is_zsh else glob_paths)(sh, pattern) or [text]
-            else:
-                results.append(text)
-    return results
-
-
-def expand_text(sh: Shell, word: Word) -> str:
-    """A word that stays one piece, as in an assignment or a heredoc."""
-    return "".join(part_value(sh, part) for part in with_home(sh, word))
-
-
-def assign(sh: Shell, word: Word) -> None:
-    if is_assignment(word):
-        name, _, start = word[0][1].partition("=")
-        value = expand_text(sh, [(TEXT, start, False), *word[1:]])
-        sh.variables[name.rstrip("+")] = UNKNOWN if name.endswith("+") else value
-        sh.remembered |= sh.inputs
-
-
-def is_assignment(word: Word) -> bool:
-    if not word or word[0][0] != TEXT or word[0][2] or "=" not in word[0][1]:
-        return False
-    return bool(word[0][1].partition("=")[0].rstrip("+").isidentifier())
-
-
-def with_home(sh: Shell, word: Word) -> Word:
-    if not word or word[0][0] != TEXT or word[0][2] or not word[0][1].startswith("~"):
-        return word
-    user, slash, rest = word[0][1][1:].partition("/")
-    home = UNKNOWN if user else sh.value("HOME")
-    return [(TEXT, home, True), (TEXT, slash + rest, False), *word[1:]]
-
-
-def brace_variants(word: Word) -> list[Word]:
-    """Only the first part that has braces is expanded."""
-    for at, (kind, value, in_quotes) in enumerate(word):
-        if kind == TEXT and not in_quotes and (choices := expand_braces(value)) != [value]:
-            return [[*word[:at], (TEXT, choice, False), *word[at + 1 :]] for choice in choices]
-    return [word]
-
-
-def expand_braces(text: str) -> list[str]:
-    """`a{b,c}`. What a range or a second pair of braces makes is unknown."""
-    found = re.fullmatch(r"([^{}]*)\{([^{},]*,[^{}]*)\}([^{}]*)", text) if len(text) < 4096 else None
-    if found:
-        return [found[1] + choice + found[3] for choice in found[2].split(",")]
-    return [UNKNOWN if "{" in text and ("," in text or ".." in text) else text]
-
-
-def split_fields(sh: Shell, word: Word) -> list[list[tuple[str, bool]]]:
-    """Each field as pieces of text, with whether the piece was quoted."""
-    fields: list[list[tuple[str, bool]]] = [[]]
-    for part in with_home(sh, word):
-        kind, _, in_quotes = part
-        text, is_whole = part_value(sh, part), kind == TEXT or in_quotes or (kind == VARIABLE and sh.is_zsh)
-        for number, value in enumerate([text] if is_whole else re.split(r"[ \t\n]+", text)):
-            if number:
-                fields.append([])
-            if value or in_quotes:
-                fields[-1].append((value, in_quotes or (is_whole and kind != TEXT)))
-    return [field for field in fields if field]
-
-
-def part_value(sh: Shell, part: Part) -> str:
-    kind, value, _ = part
-    if kind == VARIABLE:
-        value = variable_value(sh, *value)
-    elif kind != TEXT:
-        output = run_node(sh.fork(), value, Output())
-        sh.inputs = sh.inputs | output.inputs
-        value = output.text().rstrip("\n") if kind == OUTPUT else UNKNOWN
-    sh.budget.spend(len(value) // 16)
-    return str(value)
-
-
-def variable_value(sh: Shell, name: str, operator: str, word: Word) -> str:
-    """Of the operators in `${name...}`, only a default is worked out."""
-    operand = expand_text(sh, word)
-    if operator.lstrip(":") in ("-", "="):
-        return sh.variables.get(name, UNKNOWN if name in os.environ or name.isdecimal() else "") or operand
-    return sh.value(name) if operator.lstrip(":") in ("", "?") else UNKNOWN
-
-
-def glob_paths(sh: Shell, pattern: str) -> list[str]:
-    """As bash expands it by default: `**` is `*`, and a dot file needs its dot."""
-    found = [""]
-    segments = pattern.split("/")
-    for number, segment in enumerate(segments, 1):
-        slash = "/" if number < len(segments) else ""
-        if not re.search(r"[*?[]", segment):
-            sh.budget.spend(len(found))
-            found = [base + segment + slash for base in found]
-            continue
-        found = [
-            base + entry.name + slash
-            for base in found
-            for entry in entries_of(sh.path(base or "."), sh.budget)
-            if matches(entry.name, segment) and (segment.startswith(".") or not entry.name.startswith("."))
-        ]
-    return [name for name in found if os.path.lexists(sh.path(name))]
-
-
-def deep_glob(sh: Shell, pattern: str) -> list[str]:
-    """A glob as programs expand it, where `**` crosses folders."""
-    folder, deep, rest = pattern.partition("**/")
-    if UNKNOWN in pattern or not deep:
-        return glob_paths(sh, pattern)
-    return [
-        base + name
-        for base in (glob_paths(sh, folder) if folder else [""])
-        for name in files_beneath(sh.path(base or "."), sh.budget)
-        if matches("/" + name, "*/" + rest)
-    ]
-
-
-# Programs that write no file unless their output is redirected. Any other without a row counts as a script.
-HARMLESS = frozenset(
-    "wc diff cmp stat file du df which type whoami id date sleep uname hostname tree jq column comm paste "
-    "od xxd hexdump md5sum sha1sum sha256sum shasum printenv chown rmdir wait ls seq set "
-    "umask ss tac rev fold expr nproc free uptime strings".split()
-)
-
-
-class Run:
-    """One program with its arguments."""
-
-    def __init__(self, words: Sequence[str], stdin: Output) -> None:
-        name = words[0].replace("\\", "/").rpartition("/")[2]
-        self.name = (name.lower() if WINDOWS else name).removesuffix(".exe").removesuffix(".cmd")
-        self.words, self.stdin = list(words[1:]), stdin
-        self.verb = ""  # its subcommand, once that has been taken off the words
-
-
-def run_script(sh: Shell, text: str, stdin: Output) -> Output:
-    check_length(text)
-    return run_node(sh, Parser(text, sh.budget, sh.depth).whole(), stdin)
-
-
-def run_part(sh: Shell, node: Node, stdin: Output) -> Output:
-    """A part that is past a limit costs only itself: it gets half of the time left, and what it found is dropped."""
-    plan, budget = sh.plan, sh.budget
-    effects, sweeps, steps, deadline = len(plan.effects), len(plan.sweeps), budget.steps, budget.deadline
-    budget.deadline -= budget.seconds() / 2
-    try:
-        return run_node(sh, node, stdin)
-    except (Unchecked, RecursionError) as error:
-        plan.effects, plan.sweeps = dict(first(plan.effects.items(), effects)), plan.sweeps[:sweeps]
-        budget.steps = budget.checkpoint = steps
-        plan.problems.append(str(error))
-        sh.runs_script()
-        return Output()
-    finally:
-        budget.deadline = deadline
-
-
-def run_unread(_sh: Shell, node: Node, _stdin: Output) -> Output:
-    raise Unchecked(node.words[0][0][1])
-
-
-def run_node(sh: Shell, node: Node, stdin: Output) -> Output:
-    sh.budget.spend()
-    sh.inputs = set()
-    before = sh.fork() if node.redirects else sh  # targets are opened before the command can change the folder
-    targets = []
-    for operator, word in node.redirects:
-        symbol = operator.lstrip("0123456789")
-        if symbol.startswith("<<"):
-            stdin = Output(expand_text(before, word) + ("\n" if symbol == "<<<" else ""))
-            continue
-        if symbol == "<" and word and word[0][0] == PIPE:
-            stdin = run_node(before.fork(), word[0][1], Output())
-            continue
-        names = expand(before, word)
-        name = names[0] if len(names) == 1 else UNKNOWN
-        if symbol == "<":
-            stdin = shown(sh, [name], stdin, whole=True) if operator in ("<", "0<") else stdin
-        elif symbol != "<&" and not (symbol == ">&" and (name.isdecimal() or name == "-")):
-            targets.append((operator, name))
-    output = FLOW[node.kind](sh, node, stdin)
-    for operator, name in targets:
-        takes_output = operator.lstrip("1&").startswith(">")
-        before.saves(name, output if takes_output else Output(), append=operator.endswith((">>", "<>")))
-        if takes_output:
-            output = Output("", output.ok)
-    return output
-
-
-def joined(outputs: Sequence[Output]) -> Output:
-    if len(outputs) == 1:
-        return outputs[0]
-
-    def text() -> str:
-        size = 0
-        for output in outputs:
-            size += len(output.text())
-            if size > MAX_COMMAND:
-                return UNKNOWN
-        return "".join(output.text() for output in outputs)
-
-    whole = Output(text, outputs[-1].ok if outputs else None)
-    whole.shows = list(dict.fromkeys(path for output in outputs for path in output.shows))
-    whole.inputs = {path for output in outputs for path in output.inputs}
-    return whole
-
-
-def shown(sh: Shell, names: Sequence[str], stdin: Output, whole: bool = False) -> Output:
-    """The output of a program that displays files, or else its input."""
-    sources = [stdin if name == "-" else sh.content(name) for name in names or ["-"]]
-    source = joined(sources)
-    output = Output(source.text if whole else UNKNOWN)
-    output.inputs = set(source.inputs)
-    output.shows = [*source.shows, *(sh.path(name) for name in names if name != "-")]
-    return output
-
-
-def run_maybe(sh: Shell, nodes: Sequence[Node], stdin: Output) -> Output:
-    """Branches of which any may run. What they leave different is unknown afterwards."""
-    forks = [sh.fork() for _ in nodes]
-    output = joined([Output(), *(run_node(fork, node, stdin) for fork, node in zip(forks, nodes)), Output()])
-    for fork in (fork for fork in forks if not fork.stopped):
-        sh.cwd = sh.cwd if fork.cwd == sh.cwd else ""
-        sh.variables.update({name: UNKNOWN for name, v in fork.variables.items() if sh.variables.get(name) != v})
-    return output
-
-
-def run_later(sh: Shell, node: Node, stdin: Output, later: int) -> Output:
-    outer, sh.plan.later = sh.plan.later, later
-    output = run_maybe(sh, [node], stdin)
-    sh.plan.later = outer
-    return output
-
-
-def run_list(sh: Shell, node: Node, stdin: Output) -> Output:
-    outputs: list[Output] = []
-    ok: bool | None = True
-    for before, child, after in zip([";", *node.joins], node.children, node.joins):
-        if sh.stopped:
-            break
-        if (before, ok) in (("&&", False), ("||", True)):
-            continue
-        doubtful = before in ("&&", "||") and ok is None
-        if after == "&":
-            sh.plan.background = True
-            outputs.append(run_later(sh.fork(), child, stdin, max(sh.plan.later, ONCE)))
-        elif doubtful and before == "||":
-            outputs.append(run_maybe(sh, [child], stdin))
-        else:
-            outputs.append((run_node if sh.depth else run_part)(sh, child, stdin))
-        sh.budget.spend()
-        ok = None if doubtful else outputs[-1].ok
-        sh.stopped = "" if doubtful else sh.stopped
-    return joined([*outputs, Output("", ok)])
-
-
-def run_pipe(sh: Shell, node: Node, stdin: Output) -> Output:
-    for child in node.children:
-        stdin = run_node(sh.fork(), child, stdin)
-    return stdin
-
-
-def run_not(sh: Shell, node: Node, stdin: Output) -> Output:
-    output = run_node(sh, node.children[0], stdin)
-    return joined([output, Output("", None if output.ok is None else not output.ok)])
-
-
-def run_if(sh: Shell, node: Node, stdin: Output) -> Output:
-    """The children are a condition and a body in turn, and last perhaps an `else`."""
-    possible = []
-    for condition, body in zip(node.children[::2], node.children[1::2]):
-        ok = run_node(sh, condition, stdin).ok
-        possible += [body] if ok is not False else []
-        if ok:
-            break
-    else:
-        possible.append(node.children[-1] if len(node.children) % 2 else Node("list"))
-    return run_maybe(sh, possible, stdin) if possible[1:] else run_node(sh, possible[0], stdin)
-
-
-def run_rounds(sh: Shell, body: Node, name: str, values: Sequence[str]) -> Output:
-    """A loop that tests its items works on only some of them, and which ones is not worked out."""
-    outputs = []
-    for value in values if len(values) <= MAX_FILES and not has_test(body) else [UNKNOWN]:
-        sh.variables[name] = value
-        outputs.append(run_node(sh, body, Output()))
-    sh.stopped = "" if sh.stopped in ("break", "continue") else sh.stopped
-    return joined(outputs)
-
-
-def has_test(node: Node) -> bool:
-    program = node.words[0][0][1] if node.words and node.words[0] else ""
-    is_test = node.kind in ("if", "case") or program in ("[", "[[", "test", "grep", "break", "continue")
-    return is_test or any(map(has_test, node.children))
-
-
-def run_for(sh: Shell, node: Node, _stdin: Output) -> Output:
-    values = [value for word in node.words[1:] for value in expand(sh, word)]
-    return run_rounds(sh, node.children[0], expand_text(sh, node.words[0]), values)
-
-
-def run_while(sh: Shell, node: Node, stdin: Output) -> Output:
-    """`while read name` runs once for each known line, and any other loop once."""
-    condition, body = node.children
-    run_node(sh, condition, stdin)
-    words = [word[0][1] for child in condition.children[:1] for word in child.words if word and word[0][0] == TEXT]
-    names = Args(words[words.index("read") + 1 :], "-d -n -t -u -p").operands if "read" in words else []
-    if len(names) == 1:
-        return run_rounds(sh, body, names[0], stdin.text().splitlines())
-    return run_later(sh, body, Output(), OFTEN if sh.plan.later else NEVER)
-
-
-def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
-    words = node.words
-    if words and words[0] and words[0][0][1] in ("export", "local", "declare", "readonly", "typeset"):
-        for word in words[1:]:
-            assign(sh, word)
-        return Output("")
-    count = next((n for n, word in enumerate(words) if not is_assignment(word)), len(words))
-    inner = sh.fork() if 0 < count < len(words) else sh  # `NAME=value program` sets NAME for that program alone
-    for word in words[:count]:
-        assign(inner, word)
-    arguments: list[str] = []
-    for word in words[count:]:
-        arguments += expand(sh, word, globs=not arguments or bool(program_for(sh, Run(arguments[:1], stdin))))
-    inputs = sh.inputs
-    output = run_program(inner, arguments, stdin) if node.words else Output(stdin.text)  # as in `$(< file)`
-    output.inputs |= inputs
-    if inner is not sh and arguments[:1] == ["read"]:  # as in `IFS=, read a b`
-        run_program(sh, arguments, stdin)
-    return output
-
-
-def program_for(sh: Shell, run: Run) -> Program | None:
-    return sh.programs.get(run.name) or sh.programs.get(run.name.partition("@")[0].rstrip("0123456789."))
-
-
-def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
-    if not words:
-        return Output("")
-    sh.budget.spend(len(words))
-    run = Run(words, stdin)
-    if run.name not in ("echo", "printf", "true", "sleep"):  # which are never why a command fails
-        sh.plan.programs += 1
-    program = program_for(sh, run)
-    if program and run.words[-1:] in (["--help"], ["--version"]) and run.name not in ("echo", "printf"):
-        return Output()
-    output = program(sh, run) if program else None
-    if not program and run.name not in HARMLESS:
-        sh.runs_script()
-    if output is None:
-        output = Output()
-        output.inputs = stdin.inputs.union(*(sh.content(word).inputs for word in run.words[:20] if len(word) < 999))
-    return output
-
-
-FLOW: dict[str, Callable[[Shell, Node, Output], Output]] = {
-    "simple": run_simple, "list": run_list, "pipe": run_pipe, "not": run_not, "if": run_if, "for": run_for,
-    "while": run_while, "unread": run_unread,
-    "case": lambda sh, node, stdin: run_program(sh, [UNKNOWN], stdin),  # like any script
-    "group": lambda sh, node, stdin: run_node(sh, node.children[0], stdin),
-    "subshell": lambda sh, node, stdin: run_node(sh.fork(), node.children[0], stdin),
-}  # fmt: skip
-
-
-# --- Builtins ---------------------------------------------------------------------------------------------------------
-# The programs that change the shell's own state, make text, or run other programs.
-
-
-def change_folder(sh: Shell, run: Run) -> Output:
-    name = Args(run.words).operand(0, sh.value("HOME"))
-    if run.name == "popd":
-        name, sh.pushed = (sh.pushed or [UNKNOWN])[-1], sh.pushed[:-1]
-    elif name == "-":
-        name = sh.value("OLDPWD")
-    path = sh.path(name)
-    if path and not sh.is_folder(name) and not (sh.is_unsure() or sh.plan.effects):
-        return Output("", False)  # nothing earlier in the command can have made it
-    if run.name == "pushd":
-        sh.pushed = [*sh.pushed[-MAX_NESTING:], sh.cwd or UNKNOWN]
-    sh.variables["OLDPWD"] = sh.cwd or UNKNOWN
-    sh.cwd = path and absolute(os.path.normpath(path), "")
-    return Output("", True if os.path.isdir(path) else None)
-
-
-def stop_flow(sh: Shell, run: Run) -> Output:
-    sh.stopped = run.name
-    return Output("")
-
-
-def set_variables(sh: Shell, run: Run) -> Output:
-    """`read`, `unset`, `shift` and `shopt`."""
-    if run.name == "shopt" and "globstar" in run.words:
-        sh.globstar = run.words[0] == "-s"
-    sh.variables.update(dict.fromkeys(run.words if run.name != "shift" else "123456789", UNKNOWN))
-    return Output("")
-
-
-def evaluate_test(sh: Shell, run: Run) -> Output:
-    """Only a plain test of a file has a known result, as in `[ -f x ] || make_x`."""
-    found = re.fullmatch(r"(! )?-([efds]) (.*?)(?: ])?", " ".join(run.words)) if len(run.words) < 5 else None
-    if not found or not sh.path(found[3]) or sh.plan.effects or sh.plan.sweeps or sh.is_unsure():
-        return Output("")
-    test = {"e": os.path.exists, "f": os.path.isfile, "d": os.path.isdir, "s": size_of}[found[2]]
-    return Output("", bool(test(sh.path(found[3]))) != bool(found[1]))
-
-
-def echo(_sh: Shell, run: Run) -> Output:
-    flags = run.words[0] if run.words[:1] in (["-n"], ["-e"], ["-ne"], ["-en"]) else ""
-    text = " ".join(run.words[bool(flags) :])
-    return Output((unescape(text) if "e" in flags else text) + ("" if "n" in flags else "\n"), True)
-
-
-def printf(sh: Shell, run: Run) -> Output:
-    """A format with no slot, or with one `%s`."""
-    form, *values = run.words or [""]
-    before, _, after = unescape(form).partition("%s")
-    if form == "-v":
-        return set_variables(sh, run)
-    if "%" in before + after or len(form) * len(values) > MAX_COMMAND:
-        return Output(UNKNOWN, True)
-    return Output("".join(before + value + after for value in values or [""]), True)
-
-
-def name_part(sh: Shell, run: Run) -> Output:
-    """`pwd`, `basename`, `dirname` and `realpath`."""
-    args = Args(run.words)
-    name = args.operand(0, "." if run.name == "pwd" else UNKNOWN).rstrip("/")
-    if UNKNOWN in name or (run.name == "readlink" and not args.has("-f -e -m")):
-        return Output()
-    if run.name == "basename":
-        return Output(os.path.basename(name).removesuffix(args.operand(1)) + "\n")
-    if run.name == "dirname":
-        return Output((os.path.dirname(name) or ".") + "\n")
-    return Output(real_path(sh.path(name)) + "\n" if sh.path(name) else UNKNOWN)
-
-
-def temporary_name(sh: Shell, run: Run) -> Output:
-    """A name of its own under /dev, where nothing is guarded, so that what is written there can be followed."""
-    name = f"/dev/mktemp/{sh.budget.steps}"
-    if Args(run.words).has("-d --directory"):
-        sh.made.add(name)
-    return Output(name + "\n")
-
-
-def run_shell(sh: Shell, run: Run) -> Output | None:
-    """`bash -c TEXT`, `bash < TEXT`, or a script that this same command wrote."""
-    args = Args(run.words, "-o -O --rcfile", in_order=True)
-    if args.has("-n"):
-        return None
-    if args.has("-c"):
-        text, given = args.operand(0), args.operands[1:]
-    else:
-        text, given = script_text(sh, "-" if args.has("-s") else args.operand(0, "-"), run), args.operands
-    if text == UNKNOWN:
-        sh.runs_script()
-        return None
-    inner = sh.fork()
-    inner.variables.update(zip("0123456789", [*given, *[UNKNOWN] * 10]))
-    inner.is_zsh = sh.is_zsh if run.name in ("source", ".") else run.name == "zsh"
-    return run_script(inner, text, Output())
-
-
-def script_text(sh: Shell, name: str, run: Run) -> str:
-    """A script on disk is not part of the command's text: what it writes is noticed afterwards."""
-    return (run.stdin if name == "-" else sh.written.get(sh.path(name), Output())).text()
-
-
-def evaluate_words(sh: Shell, run: Run) -> Output:
-    inner = sh.fork()
-    output = run_script(inner, " ".join(run.words), run.stdin)
-    sh.cwd, sh.variables = inner.cwd, inner.variables
-    return output
-
-
-def wrapper(valued: str = "", skip: int = 0, folder: str = "", unless: str = "") -> Program:
-    """A program that runs another, after `skip` operands of its own."""
-
-    def unwrap(sh: Shell, run: Run) -> Output | None:
-        args = Args(run.words, f"{valued} {folder}", in_order=True)
-        inner, words = sh.fork(), args.operands[skip:]
-        inner.cwd = sh.path(args.value(folder)) if args.has(folder) else sh.cwd
-        if run.name == "mise" and "--" in words:  # the tools to use come first
-            words = words[words.index("--") + 1 :]
-        while words and is_assignment(word := [(TEXT, words[0], False)]):
-            assign(inner, word)
-            del words[0]
-        words = ["sh", *words] if words[:1] == ["-c"] else words
-        return None if args.has(unless) else run_program(inner, words, run.stdin)
-
-    return unwrap
-
-
-def subcommands(rows: dict[str, Program], valued: str = "", folder: str = "") -> Program:
-    """A program whose first operand says what it does. With any other verb it counts as a script."""
-
-    def choose(sh: Shell, run: Run) -> Output | None:
-        args = Args([word for word in run.words if not word.startswith("+")], f"{valued} {folder}", in_order=True)
-        program = next((program for verbs, program in rows.items() if args.operand(0) in verbs.split()), None)
-        inner = sh.fork()
-        inner.cwd = sh.path(args.value(folder)) if args.has(folder) else sh.cwd
-        run.verb, run.words = args.operand(0), args.operands[1:]
-        # A workspace's member is picked by a name that only its manifest knows.
-        if program and not args.has("--filter -F -w --workspace -r"):
-            return program(inner, run)
-        inner.runs_script()
-        return None
-
-    return choose
-
-
-# ======================================================================================================================
-# Programs: what each program that the guard knows would do, given its words
-# ======================================================================================================================
-
-# --- File programs ----------------------------------------------------------------------------------------------------
-# What each kind of program does to the files that it is given.
-
-
-def viewer(valued: str = "") -> Program:
-    def view(sh: Shell, run: Run) -> Output:
-        names = Args(run.words, valued).operands
-        return (not names and pass_processes(sh, run)) or shown(sh, names, run.stdin, whole=run.name == "cat")
-
-    return view
-
-
-def file_tool(
-    how: str, valued: str = "", needs: str = "", unless: str = "", skip: int = 0, output: str = ""
-) -> Program:
-    """Changes its operands after the first `skip`, or else the value of its `output` option."""
-
-    def change(sh: Shell, run: Run) -> None:
-        args = Args(run.words, f"{valued} {output}")
-        if args.has(unless) or (needs and not args.has(needs)):
-            return
-        result = shown(sh, args.operands if output else args.operands[:skip], run.stdin)
-        for name in args.values(output) if output else args.operands[skip:]:
-            if name == "-":
-                continue
-            if how == REPLACE:
-                sh.saves(name, result)
-            else:
-                sh.changes(how, name, follow=how == EDIT)
-
-    return change
-
-
-def tee(sh: Shell, run: Run) -> Output:
-    args = Args(run.words)
-    for name in args.operands:
-        sh.saves(name, run.stdin, append=args.has("-a --append"))
-    return run.stdin
-
-
-def touch_files(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-d -r -t --date --reference")
-    for name in args.operands:
-        if not sh.exists(name) and not args.has("-c --no-create"):
-            sh.saves(name, Output(""), append=True)
-
-
-def make_folders(sh: Shell, run: Run) -> None:
-    for path in map(sh.path, Args(run.words, "-m --mode").operands):
-        sh.budget.spend(len(path) * path.count("/") // 32)
-        sh.made.update([path.rstrip("/"), *folders_above(path)])
-
-
-def remove_files(sh: Shell, run: Run) -> None:
-    args = Args(run.words)
-    deep = args.has("-r -R --recursive") or run.name in ("rimraf", "trash")
-    for name in args.operands:
-        sh.changes(REMOVE, name, follow=name.endswith("/"), covers=everything if deep else None)
-
-
-def shred(sh: Shell, run: Run) -> None:
-    for name in filter(sh.exists, Args(run.words, "-n -s --iterations --size").operands):
-        sh.plan.shreds.append(sh.plan.add_file(REMOVE, sh.path(name)).path)
-
-
-def chmod(sh: Shell, run: Run) -> None:
-    """It harms nobody's lines, so no rule judges it. But the new mode is the caller's to commit."""
-    for path in (real_path(sh.path(name)) for name in run.words[1:SMALL_FOLDER] if os.path.isfile(sh.path(name))):
-        if is_guarded(path, sh.plan.settings):
-            sh.plan.add(Effect(EDIT, path, key_of(path), UNJUDGED))
-
-
-def fill_folder(sh: Shell, origin: str, target: str) -> None:
-    """The files of a small folder are claimed at their new place. A larger one is a sweep."""
-    names = small_folder(origin, sh.budget) if sh.path(target) and is_guarded(sh.path(target), sh.plan.settings) else []
-    for name in names:
-        sh.does(REPLACE, f"{target}/{name}", follow=False)
-    if not names and sh.is_folder(target):
-        sh.does(REPLACE, target, covers=lambda name: os.path.lexists(f"{origin}/{name}"))
-    sh.made.add(sh.path(target).rstrip("/"))
-
-
-def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True) -> None:
-    """Copies, or with MOVE moves, a file or folder to exactly `target`."""
-    origin = sh.path(source)
-    if origin and (origin == sh.path(target) or not (sh.exists(source) or sh.is_unsure())):
-        return
-    if not sh.is_folder(source):
-        sh.saves(target, sh.content(source), follow=follow and how != MOVE)
-    else:
-        fill_folder(sh, origin, target)
-    if how == MOVE:
-        sh.changes(MOVE, source, follow=False, covers=everything)
-        keys = [key_of(real_path(path, follow=False)) for path in (origin, sh.path(target)) if path]
-        if keys[1:] and (keys[1], HELD) in sh.plan.effects:
-            sh.plan.effects[keys[1], HELD].source = keys[0]
-
-
-def into_folder(sh: Shell, source: str, target: str) -> str:
-    inside = target.endswith("/") or sh.is_folder(target)
-    return f"{target.rstrip('/')}/{os.path.basename(source.rstrip('/'))}" if inside else target
-
-
-def copy_files(sh: Shell, run: Run) -> None:
-    """`cp`, `mv`, `install` and `ln`."""
-    valued = "-t --target-directory -S --suffix" + (" -m -o -g --mode --owner --group" if run.name == "install" else "")
-    args = Args(run.words, valued)
-    folder = args.value("-t --target-directory")
-    sources, target = (args.operands, folder + "/") if folder else (args.operands[:-1], "".join(args.operands[-1:]))
-    keeps = (
-        args.has("-n --no-clobber")
-        or (args.has("-i") and not args.has("-f"))
-        or args.value("--update").startswith("none")
-        or (run.name == "ln" and not args.has("-f --force"))
-    )
-    deep = run.name == "mv" or (run.name == "cp" and args.has("-r -R -a --recursive --archive"))
-    exact = args.has("-T --no-target-directory") or (run.name == "ln" and args.has("-n"))
-    for source in sources:
-        goal = target if exact else into_folder(sh, source, target)
-        if keeps and sh.exists(goal):
-            continue
-        if run.name == "ln":
-            sh.does(REPLACE, goal, follow=False)
-        elif deep or not sh.is_folder(source):
-            transfer(sh, MOVE if run.name == "mv" else "copy", source, goal, follow=run.name == "cp")
-
-
-def rsync(sh: Shell, run: Run) -> None:
-    """Which of a folder's files it replaces or deletes is left to be observed."""
-    args = Args(run.words, "-e -f --exclude --include --filter --rsh --exclude-from --files-from")
-    *sources, target = args.operands or [UNKNOWN]
-    if args.names <= {"-a", "-r", "-v", "-z", "-h", "-P", "--delete"} and ":" not in target[2:]:
-        for source in sources if args.has("-a -r") else [name for name in sources if not sh.is_folder(name)]:
-            transfer(sh, "copy", source, target if source.endswith("/") else into_folder(sh, source, target))
-    sh.runs_script()
-
-
-def dd(sh: Shell, run: Run) -> None:
-    given = dict(word.partition("=")[::2] for word in run.words)
-    sh.does(EDIT if "notrunc" in given.get("conv", "") else REPLACE, given.get("of", ""))
-
-
-def sed(sh: Shell, run: Run) -> Output | None:
-    words = list(run.words)
-    for at in reversed(range(1, min(len(words), 20))):  # macOS: `-i ''` and `-i .bak`
-        if re.fullmatch(r"-[a-zA-Z]*i", words[at - 1]) and re.fullmatch(r"|\.\w+", words[at]):
-            words[at : at + 1] = [words[at]] if sh.exists(words[at]) else []
-    args = Args(words, "-e -f -l -i? --expression --file")
-    names = args.operands if args.has("-e --expression -f --file") else args.operands[1:]
-    if re.search(r"[/;{\s\d$]g?w +\S", " " + " ".join(args.values("-e") or args.operands[:1])):  # it may write a file
-        sh.runs_script()
-    if not args.has("-i --in-place"):
-        output = shown(sh, names, run.stdin)
-        output.shows = output.shows if args.has("-n --quiet") else []
-        return output
-    for name in names:
-        sh.changes(EDIT, name, follow=args.has("--follow-symlinks"))
-    return None
-
-
-def perl(sh: Shell, run: Run) -> None:
-    """And ruby, which spells it the same."""
-    args = Args(run.words, "-e -E -i? -I -M? -m? -F? -r -C? -x?", in_order=True)
-    if not args.has("-p -n"):
-        sh.runs_script()
-    if args.has("-i"):
-        for name in args.operands[0 if args.has("-e -E") else 1 :]:
-            sh.changes(EDIT, name, follow=False)
-
-
-def awk(sh: Shell, run: Run) -> Output | None:
-    args = Args(run.words, "-F -v -f -i --include")
-    program, *names = ([""] if args.has("-f") else []) + (args.operands or [""])
-    for arrow, name in re.findall(r'\bprintf?\b[^;{}>\n]{0,200}(>>?) ?"([^"]+)"\s*(?:[;}]|$)', program):
-        sh.does(REPLACE if arrow == ">" else EDIT, name)
-    if "inplace" in args.values("-i --include"):
-        for name in names:
-            sh.changes(EDIT, name)
-    return pass_processes(sh, run)
-
-
-def line_editor(sh: Shell, run: Run) -> None:
-    """`ed`, `ex` and `vim`, when their commands are in sight and one of them writes."""
-    args = Args(run.words, "-c -p -u --cmd")
-    names = [name for name in args.operands if not name.startswith("+")]
-    commands = "\n".join([*args.values("-c"), *(name[1:] for name in args.operands if name.startswith("+"))])
-    if re.search(r"(?m)(?:^|\|) ?:?(?:wq?|x)!?$", f"{commands}\n{run.stdin.text()}"):
-        for name in names:
-            sh.does(EDIT, name)
-
-
-def compress(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-S -T --suffix")
-    suffix = {"g": ".gz", "b": ".bz2"}.get(run.name[0], ".xz")
-    expands = "un" in run.name or args.has("-d --decompress")
-    if args.has("-c --stdout -l --list -t --test"):
-        return
-    for name in args.operands:
-        goal = name.removesuffix(suffix) if expands else name + suffix
-        if args.has("-f --force") or not sh.exists(goal):
-            sh.does(REPLACE, goal)
-            if not args.has("-k --keep"):
-                sh.changes(MOVE, name, follow=False)
-
-
-def stripped(name: str, count: str) -> str:
-    return "/".join(name.split("/")[int(count) if count.isdecimal() and len(count) < 4 else 0 :])
-
-
-def patched_names(patch: str) -> list[str]:
-    """The names in a unified diff's headers, as written."""
-    pairs = re.findall(r"(?m)^--- ([^\t\r\n]+)(?:[\t\r][^\n]*)?\n\+\+\+ ([^\t\r\n]+)", patch)
-    names = [old if new == "/dev/null" else new for old, new in pairs]
-    names += ["a/" + name for name in re.findall(r"(?m)^rename (?:from|to) ([^\r\n]+)", patch)]
-    return [unquote_name(name) for name in names]
-
-
-def unquote_name(name: str) -> str:
-    """Git puts a name with accents in quotes, with octal escapes."""
-    if not name.startswith('"'):
-        return name
-    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda found: bytes([int(found[1], 8)]), os.fsencode(name[1:-1])))
-
-
-def patch(sh: Shell, run: Run) -> None:
-    args = Args(run.words, "-p -i -o -d -r -z -B -F --strip --input --output --directory")
-    if args.has("--dry-run --check -C"):
-        return
-    source = args.value("-i --input") or args.operand(1)
-    count = args.value("-p --strip")
-    names = args.values("-o --output") or args.operands[:1]
-    for name in names or patched_names((sh.content(source) if source else run.stdin).text()):
-        name = name if names else stripped(name, count) if count else os.path.basename(name)
-        sh.does(EDIT, os.path.join(args.value("-d --directory"), name))
-
-
-def read_agent_patch(sh: Shell, text: str) -> None:
-    """The `*** Begin Patch` format of Codex."""
-    hows = {"Add File": REPLACE, "Update File": EDIT, "Delete File": REMOVE, "Move to": REPLACE}
-    previous = ""
-    for verb, name in re.findall(rf"(?m)^[ \t]{{0,99}}\*\*\* ({'|'.join(hows)}): ([^\r\n]+)", text):
-        sh.does(hows[verb], name.strip(), follow=verb != "Delete File")
-        if verb == "Move to":
-            transfer(sh, MOVE, previous, name.strip())
-        previous = name.strip()
-
-
-def tar(sh: Shell, run: Run) -> None:
-    """What an archive unpacks is left to be observed."""
-    words = [("" if word.startswith("-") else "-") + word for word in run.words[:1]] + run.words[1:]
-    args = Args(words, "-f -C -T -X --file --directory --exclude")
-    if args.has("-c --create") and args.value("-f --file", "-") != "-":
-        sh.does(REPLACE, args.value("-f --file"))
-    elif not args.has("-t --list"):
-        sh.runs_script()
-
-
-PYTHON_FILES, SCRIPT_FILES = ".py .pyi .ipynb", ".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte"
-WEB_FILES = SCRIPT_FILES + " .json .jsonc .css .scss .less .html .md .mdx .yaml .yml .graphql"
-FORMATTER_VALUES = (
-    "--config --line-length --target-version --select --ignore --extend-select --exclude --extend-exclude --profile "
-    "--output-format --stdin-filename --stdin-filepath --log-level --ignore-path --ignore-pattern --parser --plugin "
-    "--ext --rule --max-warnings --format --edition --config-path --tab-width --print-width --skip --settings-path "
-    "--max-line-length --manifest-path --package --emit --cache-dir --cache-location "
-)
-CHECK_ONLY = (
-    "-h --check --check-only --diff --stdin-filename --stdin-filepath --stdin --no-fix --fix-dry-run --dry-run "
-)
-
-
-def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = "", default: str = "") -> Program:
-    """Rewrites the files that it is given, and those with its suffixes in the folders that it is given."""
-
-    def rewrite(sh: Shell, run: Run) -> None:
-        args = Args(run.words[: run.words.index("--")] if run.name == "cargo" and "--" in run.words else run.words,
-                    FORMATTER_VALUES + valued)  # fmt: skip
-        checks = args.has(CHECK_ONLY + unless) or "--check" in run.words or "stdout" in args.values("--emit")
-        if (checks and not args.has("--write")) or (needs and not args.has(needs)):
-            return
-        excluded = [*CACHES, *",".join(args.values("--exclude --extend-exclude --skip --ignore-pattern")).split(",")]
-        negated = [operand[1:] for operand in args.operands[:100] if operand.startswith("!")]
-        excluded += negated + [os.path.basename(name) for name in negated if sh.exists(name)]
-        endings = tuple(suffixes.split())
-
-        def covers(name: str) -> bool:
-            return name.endswith(endings) and not matches_any(name, filter(None, excluded))
-
-        crate = os.path.dirname(args.value("--manifest-path"))
-        for operand in args.operands or ([crate] if crate else default.split()):
-            for pattern in expand_braces(operand.removesuffix("/...")):
-                for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
-                    if not matches_any(name, negated):
-                        sh.changes(EDIT, name, covers=covers)
-        sh.runs_script()  # it also rewrites files that the ledger does not know
-
-    return rewrite
-
-
-MANAGER_VALUES = (
-    "--registry --tag --omit --include --loglevel --cache --reporter --store-dir --mode --child-concurrency "
-    "--network-concurrency --network-timeout"
-)
-
-
-def package_manager(manifest: str, locks: str = "", bare: str = "") -> Program:
-    """Edits the nearest manifest and the lock file beside or above it. The verbs in `bare` only install what the lock
-    file says, unless they are given a package."""
-
-    def manage(sh: Shell, run: Run) -> None:
-        folder = "--prefix -C --cwd --dir --directory --project"
-        args = Args(run.words, f"{folder} {MANAGER_VALUES}")
-        start = absolute(os.path.normpath(sh.path(args.value(folder, "."))), "")
-        sh.runs_script()
-        elsewhere = "-g --global --location --no-save --dry-run --filter -w --workspace -p --package --script --check"
-        only_installs = run.verb in bare.split() and not args.operands
-        if only_installs or args.has(elsewhere + (" -F" if run.name == "pnpm" else "")):
-            return
-        if not os.path.isdir(start):  # an earlier part of the command makes it, and may make a manifest there
-            return
-        for names in (manifest, "" if args.has("--frozen --no-package-lock") else locks):
-            paths = (f"{folder}/{name}" for folder in (start, *folders_above(start)) for name in names.split())
-            sh.does(EDIT, next(filter(os.path.isfile, paths), ""))
-
-    return manage
-
-
-# --- List programs ----------------------------------------------------------------------------------------------------
-# Those whose output names files to change or processes to kill.
-
-PROCESSES = "\x01"  # starts a word that stands for the pids that a lookup would print: how it picks them, and by what
-
-
-def find(sh: Shell, run: Run) -> Output:
-    """Start folders, tests that must all hold, and one action. With anything else, what it does is observed."""
-    roots = list(itertools.takewhile(lambda word: not word.startswith(("-", "(", "!")), run.words))
-    count = len(roots)
-    end = next((at for at, word in enumerate(run.words) if word.startswith(("-exec", "-delete", "-print"))), None)
-    tests, action = " ".join(f"{word}\n" for word in run.words[count:end]), run.words[end:] if end is not None else []
-    pattern = r"((?:-not|!)\n )?-(name|path|type|maxdepth)\n (.*)\n ?"
-    command = list(itertools.takewhile(lambda word: word not in (";", "+"), action[1:]))
-    writes = "-delete" in action or any(word.startswith("-exec") for word in action)
-    if writes and not {*HARMLESS, "grep", "cat", "head", "echo"}.issuperset(command[:1] or ["rm"]):
-        sh.runs_script()
-    elif writes:
-        return Output()
-    if re.sub(pattern, "", tests) or action[len(command) + 2 :] or action[:1] == ["-execdir"]:
-        return Output()
-
-    def holds(root: str, name: str) -> bool:
-        facts = {"name": os.path.basename(name), "path": f"{root}/{name}", "type": "f"}
-        too_shallow = [str(depth) for depth in range(name.count("/") + 1)]  # values of -maxdepth that miss it
-        return all(
-            bool(negated) != (matches(facts[test], value) if test in facts else value not in too_shallow)
-            for negated, test, value in re.findall(pattern, tests)
-        )
-
-    def found() -> Iterator[str]:
-        for root in (word.rstrip("/") for word in roots or ["."]):
-            yield from (f"{root}/{name}" for name in files_beneath(sh.path(root), sh.budget) if holds(root, name))
-
-    for path in found() if writes else ():
-        run_program(sh.fork(), substituted(sh, command if action[0] == "-exec" else ["rm", "{}"], "{}", path), Output())
-    return Output(UNKNOWN if writes else lambda: "".join(path + "\n" for path in found()))
-
-
-def substituted(sh: Shell, words: Sequence[str], mark: str, item: str) -> list[str]:
-    sh.budget.spend(sum(len(word) + word.count(mark) * len(item) for word in words) // 16)
-    return [word.replace(mark, item) for word in words]
-
-
-def grep(sh: Shell, run: Run) -> Output | None:
-    """As a filter of `ps`, or with -l and a pattern that is plain text."""
-    args = Args(run.words)
-    pattern, roots = args.operand(0, UNKNOWN), args.operands[1:]
-    if not roots and (of_ps := re.fullmatch(PROCESSES + r"(?:line:(\w*)\n)?", str(run.stdin.source))):
-        if args.has("-v") and UNKNOWN in pattern:  # such as the shell's own pid
-            return run.stdin
-        earlier = bytes.fromhex(of_ps[1] or "").decode().splitlines()
-        condition = ("!" if args.has("-v") else "") + pattern.replace("\\|", "|")
-        return Output(process_word("line", "\n".join([*earlier, condition])))
-    if not args.has("-l") or args.names - {"-l", "-r", "-R", "-F"} or re.search(r"[\0\\^$*+?[|(]", pattern):
-        return pass_processes(sh, run)
-
-    def found() -> Iterator[str]:
-        for root in roots or ["."]:
-            inside = files_beneath(sh.path(root), sh.budget) if run.name == "rg" or args.has("-r -R") else ()
-            yield from [f"{root.rstrip('/')}/{name}" for name in inside] if sh.is_folder(root) else [root]
-
-    return Output(lambda: "".join(name + "\n" for name in found() if pattern in sh.read(sh.path(name))))
-
-
-def xargs(sh: Shell, run: Run) -> Output | None:
-    args = Args(run.words, "-I -i? -n -d -P -L -s -a --max-args --delimiter --max-procs", in_order=True)
-    if args.operand(0, "echo") in ("grep", "rg", "cat", "head", "tail", "echo", *HARMLESS):
-        return None
-    text = UNKNOWN if args.has("-a") or not program_for(sh, Run(args.operands, run.stdin)) else run.stdin.text()
-    items = text.splitlines() if args.has("-I -i -0 --null -d --delimiter") else text.split()
-    if not args.has("-I -i"):
-        return run_program(sh, args.operands + items, Output()) if items else None
-    mark = args.value("-I -i") or "{}"
-    return joined([run_program(sh, substituted(sh, args.operands, mark, item), Output()) for item in items])
-
-
-def sort(sh: Shell, run: Run) -> Output:
-    args = Args(run.words, "-o -k -t -S -T --output")
-    output = shown(sh, args.operands, run.stdin, whole=True)  # the order of a list of files does not matter
-    output.shows = []
-    for name in args.values("-o --output"):
-        sh.saves(name, output)
-    return output
-
-
-def process_word(how: str, value: str) -> str:
-    """It survives word splitting."""
-    return f"{PROCESSES}{how}:{value.encode(errors='replace').hex()}\n" if UNKNOWN not in value else UNKNOWN
-
-
-def pass_processes(_sh: Shell, run: Run) -> Output | None:
-    """A filter such as `awk` or `cut` is taken to pass on the processes that it is given."""
-    return run.stdin if str(run.stdin.source).startswith(PROCESSES) else None
-
-
-def process_picker(valued: str, kills: bool) -> Program:
-    """`pgrep`, `pkill`, `killall`, `lsof`, `fuser` and their kin."""
-
-    def pick(sh: Shell, run: Run) -> Output:
-        args = Args([word for word in run.words if not re.fullmatch(r"-(?:SIG)?[A-Z]{3,}\d?|-\d+", word)], valued)
-        if run.name in ("lsof", "fuser", "kill-port"):
-            ports = re.findall(r"(?<![\w./-])(?:-\w+:|\w*:)?(\d{2,5})\b", " ".join(run.words))
-            targets = [("port", port) for port in ports]
-        elif run.name in ("killall", "pidof"):
-            targets = [("name", f"^{re.escape(name)}$") for name in args.operands]
-        else:  # with a parent, a group or a terminal named, it picks among the caller's own
-            pattern = f"^{args.operand(0)}$" if args.has("-x --exact") else args.operand(0)
-            targets = [] if args.has("-P -g -s -t -F -v") else [("line" if args.has("-f --full") else "name", pattern)]
-        words = "".join(process_word(how, value) for how, value in targets if value)
-        if kills or (run.name == "fuser" and args.has("-k")):
-            kill(sh, Run(["kill", *(word for word in run.words if word in ("-0", "-l")), *words.split()], run.stdin))
-        return Output(words or UNKNOWN)
-
-    return pick
-
-
-def kill(sh: Shell, run: Run) -> None:
-    words = [word for before, word in zip(["", *run.words], run.words) if before not in ("-s", "-n")]
-    for word in words if {"-0", "-l"}.isdisjoint(run.words) and run.words[:2] != ["-s", "0"] else ():
-        for how, value in re.findall(PROCESSES + r"(\w+):((?:[0-9a-f]{2})*)", word):
-            sh.plan.kills.append((how, bytes.fromhex(value).decode()))
-        if re.fullmatch(r"\d{1,9}|-\d{3,9}", word):  # a negative number of some size is a group, not a signal
-            sh.plan.kills.append(("pid", word.lstrip("-")))
-
-
-# --- Inline code ------------------------------------------------------------------------------------------------------
-# The files that a Python or JavaScript snippet names by a literal or a variable. The rest is observed.
-
-# A function's last name, with what it does to its arguments. In Python it counts only when imported from a module.
-CODE_CALLS = {
-    name: how
-    for how, names in {
-        READ: "readFile require",
-        REPLACE: "writeFile createWriteStream truncate",
-        EDIT: "appendFile",
-        REMOVE: "remove unlink rmtree rm",
-        MOVE: "rename renames replace move",
-        "copy": "copy copy2 copyfile copytree copyFile cp",
-    }.items()
-    for name in names.split()
-}
-PATH_METHODS = {"write_text": REPLACE, "write_bytes": REPLACE, "read_text": READ, "read_bytes": READ, "unlink": REMOVE,
-                "rename": MOVE}  # fmt: skip
-
-
-def code_does(sh: Shell, how: str, values: Sequence[object]) -> None:
-    name, other = map(known_text, [*values, None, None][:2])
-    if how == READ:
-        sh.inputs.add(sh.path(name))
-    elif how == REMOVE:
-        sh.changes(REMOVE, name, follow=False, covers=everything)
-    elif how in (MOVE, "copy"):
-        transfer(sh, how, name, other if sh.is_folder(name) else into_folder(sh, name, other))
-    else:
-        sh.saves(name, Output(), append=how == EDIT or sh.path(name) in sh.inputs)
-
-
-class PythonReader:
-    """A value is a text, a list of values, or None for anything else. A path is its text."""
-
-    def __init__(self, sh: Shell, argv: list[str]) -> None:
-        self.sh = sh
-        self.names: dict[str, Any] = {"sys.argv": argv}
-
-    def read(self, code: str) -> None:
-        import ast
-        import warnings
-
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                tree = ast.parse(code.replace(UNKNOWN, "\ufffd"))
-        except (SyntaxError, ValueError, MemoryError):  # the interpreter would refuse it too
-            return
-        self.value(tree)
-
-    def value(self, node: Any) -> Any:
-        import ast
-
-        self.sh.budget.spend(3)
-        if isinstance(node, ast.Constant):
-            return node.value.replace("\ufffd", UNKNOWN) if isinstance(node.value, str) else node.value
-        if isinstance(node, (ast.Name, ast.Attribute)):
-            return self.names.get(dotted_name(node))
-        if isinstance(node, ast.Call):
-            return self.call(node)
-        if isinstance(node, (ast.Assign, ast.AugAssign, ast.For, ast.If, ast.FunctionDef, ast.ClassDef, ast.Lambda)):
-            return self.bind(node)
-        values = [self.value(child) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr_context)]
-        if isinstance(node, ast.Subscript) and dotted_name(node.value) == "os.environ":
-            return self.sh.value(str(values[1]))
-        if isinstance(node, ast.Subscript) and isinstance(values[0], list) and isinstance(values[1], int):
-            return (values[0][values[1] :] or [None])[0]
-        if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Div)):
-            return (os.path.join if isinstance(node.op, ast.Div) else str.__add__)(*map(known_text, values[::2]))
-        if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.FormattedValue) and not node.format_spec):
-            return "".join(map(known_text, values))
-        return values if isinstance(node, (ast.List, ast.Tuple)) else None
-
-    def bind(self, node: Any) -> Any:
-        """An assignment, a loop, or else code that may not run, after which what it assigns is unknown."""
-        import ast
-
-        if isinstance(node, ast.Assign):
-            targets, values, body = node.targets, [self.value(node.value)], []
-        elif isinstance(node, ast.For):
-            items = self.value(node.iter)
-            targets, values, body = [node.target], items if isinstance(items, list) else [None], node.body
-        else:
-            targets, values, body = [node], [None], []
-        for value in values:
-            for target in targets:
-                stored = (name for name in ast.walk(target) if isinstance(getattr(name, "ctx", None), ast.Store))
-                self.names.update({dotted_name(name): value if name is target else None for name in stored})
-            for statement in body:
-                self.value(statement)
-
-    def call(self, node: Any) -> Any:
-        name = dotted_name(node.func)
-        module, _, last = name.rpartition(".")
-        owner = self.value(node.func.value) if module else None
-        values = [self.value(argument) for argument in node.args]
-        named = {keyword.arg: self.value(keyword.value) for keyword in node.keywords}
-        if isinstance(owner, str) and last in (*PATH_METHODS, "open"):
-            name, values = last, [owner, *values]
-        if name in ("open", "io.open") and (mode := known_text([*values[1:], named.get("mode", "r")][0])) != UNKNOWN:
-            code_does(self.sh, REPLACE if "w" in mode else EDIT if set(mode) & set("a+") else READ, values)
-        elif name in PATH_METHODS:
-            code_does(self.sh, PATH_METHODS[name], values)
-        elif module in ("os", "shutil") and last in CODE_CALLS:
-            code_does(self.sh, CODE_CALLS[last], values)
-        elif name == "fileinput.input" and named.get("inplace"):
-            code_does(self.sh, EDIT, values)
-        elif name == "os.chdir":
-            self.sh.cwd = self.sh.path(known_text((values or [None])[0]))
-        elif name in ("Path", "pathlib.Path", "os.path.join", "str"):
-            return os.path.join(*map(known_text, values or ["."]))
-        return None
-
-
-def dotted_name(node: Any) -> str:
-    return f"{dotted_name(node.value)}.{node.attr}" if hasattr(node, "attr") else getattr(node, "id", "?")
-
-
-def known_text(value: object) -> str:
-    return value if isinstance(value, str) and len(value) <= 4096 else UNKNOWN
-
-
-def read_python(sh: Shell, argv: list[str], code: str) -> None:
-    PythonReader(sh, argv).read(code)
-
-
-def read_javascript(sh: Shell, _argv: list[str], code: str) -> None:
-    """Reads tokens, not grammar: `name = 'literal'` and `writeFileSync(name, ...)` outside any block."""
-    quoted_text = r"""'(?:[^'\\\n]|\\.)*'?|"(?:[^"\\\n]|\\.)*"?|`(?:[^`\\]|\\[\s\S])*`?"""
-    found = re.findall(r"//[^\n]*|/\*(?:[^*]|\*(?!/))*|" + quoted_text + r"|[\w$]+|[=!]=+|=>|\S", code)
-    tokens = [*(token for token in found if not token.startswith(("//", "/*"))), *";;;;;"]
-    names: dict[str, str] = {}
-
-    def value(at: int) -> str:
-        token = tokens[at]
-        if tokens[at : at + 4] == ["path", ".", "join", "("] and ")" in tokens[at : at + 20]:
-            return os.path.join(*map(value, range(at + 4, tokens.index(")", at) + 1, 2)))
-        if not re.match(r"[,);\w]", tokens[at + 1]) or "${" in token:
-            return UNKNOWN
-        return unescape(token[1:-1]) if token[0] in "'\"`" else names.get(token, UNKNOWN)
-
-    depth, calls = 0, []
-    for at, token in enumerate(tokens[:-5]):
-        depth += (token == "{") - (token == "}")
-        is_nodes = token.endswith(("Sync", "File", "Stream", "require"))
-        how = CODE_CALLS.get(token.removesuffix("Sync")) if is_nodes else None
-        if tokens[at + 1] == "=":
-            names[token] = UNKNOWN if depth else value(at + 2)
-        elif token == "chdir":
-            break
-        elif how and tokens[at + 1] == "(" and not depth:
-            calls.append((how, [value(at + 2), value(at + 4)]))
-    for how, values in sorted(calls, key=lambda call: call[0] != READ):  # a read may be an argument of the write
-        code_does(sh, how, values)
-
-
-def interpreter(read: Callable[[Shell, list[str], str], None], inline: str, valued: str) -> Program:
-    def interpret(sh: Shell, run: Run) -> Output | None:
-        split = min([*(at + 2 for at, word in enumerate(run.words) if word in ("-m", "-c")), len(run.words)])
-        args = Args(run.words[:split], f"{inline} {valued}", in_order=True)
-        argv = args.values("-m") + args.operands + run.words[split:]
-        if args.has("-m") or program_for(sh, Run(argv or ["-"], run.stdin)) is own_command:
-            return run_program(sh, argv, run.stdin)
-        code = args.value(inline) if args.has(inline) else script_text(sh, args.operand(0, "-"), run)
-        inner = sh.fork()
-        inner.inputs = set()
-        read(inner, ([run.name] if args.has(inline) else []) + argv, code if len(code) <= MAX_SCRIPT else "")
-        sh.runs_script()
-        output = Output()
-        output.inputs = inner.inputs | run.stdin.inputs
-        return output
-
-    return interpret
-
-
-def own_command(sh: Shell, run: Run) -> None:
-    """The hook does for the command what a sandbox keeps it from doing, and can tell it which subagent ran it."""
-    sh.plan.own_command = [sh.cwd, *run.words]
-
-
-# --- Services ---------------------------------------------------------------------------------------------------------
-# Which ones a command starts or stops.
-
-EVERY_SERVICE = "service:all"  # as pm2 and supervisorctl spell it
-COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
-SERVICE_VERBS = {
-    verb: how
-    for how, verbs in {
-        STOP: "stop kill down pause unload bootout delete del",
-        START: "start up unpause load bootstrap run",
-        RESTART: "restart try-restart reload-or-restart kickstart",
-    }.items()
-    for verb in verbs.split()
-}
-
-
-def add_service(sh: Shell, verb: str, names: Iterable[str], manager: str = "") -> None:
-    if verb not in SERVICE_VERBS:
-        return
-    for name in names:
-        if name and UNKNOWN not in name and len(name) < 200 and len(sh.plan.effects) < MAX_FILES:
-            key = "service:" + name.removesuffix(".service")
-            effect = Effect(SERVICE_VERBS[verb], key, key, claims=True)
-            effect.program_number, effect.manager = sh.plan.programs, manager
-            sh.plan.add(effect)
-            if effect.how != STOP:  # judged apart, since the same command may stop it again
-                start = sh.plan.add(Effect(TOUCH, key, key, STOPPED))
-                start.others, start.manager = [EVERY_SERVICE] if manager else [], manager
-
-
-def signals_only(args: Args) -> bool:
-    return args.operand(0) == "kill" and not re.search("^$|KILL|TERM|9|15", args.value("-s --signal"))
-
-
-def service_manager(valued: str = "", unless: str = "") -> Program:
-    """`PROGRAM VERB NAME...`"""
-
-    def manage(sh: Shell, run: Run) -> None:
-        args = Args(run.words, valued)
-        verb = args.operand(0)
-        if args.has("--now"):
-            verb = {"disable": "stop", "mask": "stop", "enable": "start"}.get(verb, verb)
-        names = args.values("--name") or args.operands[1:]
-        if run.name == "launchctl":  # a label, a domain and label, or the path of a property list
-            names = [os.path.basename(name).removesuffix(".plist") for name in names[-1:]]
-        verb = "restart" if (run.name, verb) == ("pm2", "reload") else verb
-        if not args.has(unless) and not signals_only(args):
-            add_service(sh, verb, names, run.name if run.name in ("pm2", "supervisorctl") else "")
-
-    return manage
-
-
-def docker(sh: Shell, run: Run) -> None:
-    outer = Args(run.words, "-H -c -l --host --context --config --log-level", in_order=True)
-    words = outer.operands[outer.operands[:1] == ["container"] :]
-    if outer.has("-H --host -c --context") or not {"DOCKER_HOST", "DOCKER_CONTEXT"}.isdisjoint(sh.variables):
-        return
-    if words[:1] == ["compose"]:
-        compose(sh, Run(words, run.stdin))
-        return
-    args = Args(words, "-t -s --time --timeout --signal --name" if words[:1] != ["run"] else "--name")
-    verb = "stop" if args.operand(0) == "rm" and args.has("-f --force") else args.operand(0)
-    if verb != "load" and not signals_only(args):
-        add_service(sh, verb, args.values("--name")[:1] if verb == "run" else args.operands[1:])
-    if verb in ("run", "exec", "cp"):
-        sh.runs_script()
-
-
-def compose(sh: Shell, run: Run) -> None:
-    """The key is PROJECT/SERVICE, or the project alone for all of it: `db` of one project is not `db` of another."""
-    valued = "-f -p --file --project-name --profile --env-file --project-directory --progress --ansi"
-    outer = Args(run.words, valued, in_order=True)
-    args = Args(outer.operands, "-t --timeout --scale --rmi --pull --wait-timeout --exit-code-from --signal")
-    paths = [sh.path(name) for name in (outer.value("--project-directory", "."), *outer.values("-f --file"))]
-    folder, *files = (path and real_path(path) for path in paths)
-    named = outer.value("-p --project-name") or sh.variables.get("COMPOSE_PROJECT_NAME")
-    project = named or compose_project(folder, files)
-    verb = "" if args.operand(0) == "run" or "--dry-run" in run.words else args.operand(0)
-    verb = "stop" if verb == "rm" and args.has("-s --stop") else verb
-    add_service(sh, verb, [f"{project}/{name}" for name in args.operands[1:]] or [project])
-    if args.operand(0) in ("run", "exec"):
-        sh.runs_script()
-
-
-def compose_project(folder: str, files: Sequence[str]) -> str:
-    """The `name:` in its files, or else the name of their folder. Compose looks for them in the folders above, too."""
-    usual = (f"{above}/{name}" for above in (folder, *folders_above(folder)) for name in COMPOSE_FILES)
-    files = files or first(filter(os.path.isfile, usual), 1)
-    names = re.findall(r"""(?m)^\ufeff?name: *["']?([\w-]+|\$)""", "\n".join(map(read_text, files)))
-    named = names[-1].replace("$", UNKNOWN) if names else ""
-    return named or os.path.basename(os.path.dirname(files[0]) if files else folder or UNKNOWN).lower()
-
-
-# --- PowerShell -------------------------------------------------------------------------------------------------------
-# Its words and cmdlets. Any other program is one of the shell's.
-
-POWERSHELL_TOKEN = (
-    r"<#[\s\S]*?(?:#>|\Z)|#[^\n]*|`\r?\n|@'[\s\S]*?(?:\n'@|\Z)|@\"[\s\S]*?(?:\n\"@|\Z)|[\d*]?>>?(?:&\d)?|&&|\|\||@?[({]"
-    r"""|[;|\n)},=&]|(?:'[^']*'?|"(?:[^"`]|`[\s\S])*"?|\$\{\w+\}|`.|(?<=[\w-])=(?=\w)|[^\s;|(){},=&>'"`])+"""
-)
-# Each cmdlet with its aliases: what it does, and the parameters that its first operands stand for.
-CMDLETS = {
-    "get-content gc cat type": (READ, "path"),
-    "set-content sc": (REPLACE, "path value"),
-    "add-content ac": (EDIT, "path value"),
-    "clear-content clc": (REPLACE, "path"),
-    "out-file tee-object tee export-csv epcsv": (REPLACE, "path"),
-    "new-item ni": ("new", "path"),
-    "remove-item ri rm del erase rd rmdir": (REMOVE, "path"),
-    "copy-item cpi cp copy": ("copy", "path destination"),
-    "move-item mi mv move": (MOVE, "path destination"),
-    "rename-item rni ren": ("rename", "path newname"),
-    "set-location sl cd chdir": ("cd", "path"),
-    "push-location pushd": ("pushd", "path"),
-    "pop-location popd": ("popd", ""),
-    "join-path": ("join", "path childpath more"),
-    "test-path": ("test", "path"),
-    "invoke-webrequest iwr invoke-restmethod irm": ("download", "uri"),
-    "stop-service spsv": (STOP, "name"),
-    "start-service sasv": (START, "name"),
-    "restart-service": (RESTART, "name"),
-    "stop-process spps kill": ("kill", "id"),
-}
-SWITCHES = ("recurse", "force", "whatif", "append", "noclobber", "nonewline", "raw", "passthru", "confirm", "verbose",
-            "notypeinformation", "wait", "nowait")  # fmt: skip
-PARAMETERS = ("path", "literalpath", "filepath", "destination", "newname", "name", "value", "itemtype", "encoding",
-              "filter", "include", "exclude", "variable", "outfile", "childpath", "type", "id")  # fmt: skip
-METHOD = "::"  # marks a .NET file method, whose first argument alone is a path
-FILE_METHODS = {"writeall": "set-content", "appendall": "add-content", "readall": "get-content", "delete": "del"}
-
-
-def run_powershell(sh: Shell, text: str) -> Output:
-    """What brackets hold is read as statements, and stands for the value of the last one."""
-    check_length(text)
-    sh.is_git_bash = False
-    shows: list[str] = []
-    piped = Output()
-    statements: list[list[str]] = [[]]
-    for found in re.finditer(POWERSHELL_TOKEN, text + "\n"):
-        token, current = found.group(), statements[-1]
-        sh.budget.spend(2 + len(statements))
-        if token.lstrip("@") in ("(", "{"):
-            method = re.match(r"\[(?:system\.)?io\.file]::(\w+all|delete)", "".join(current[-1:])[:40].lower())
-            current.append(UNKNOWN)
-            statements.append([FILE_METHODS.get(method[1], "?"), METHOD] if method else [])
-        elif token in (";", "|", "\n", "&&", "||", ")", "}"):
-            output = Output() if any(map(is_passed_over, statements[:-1])) else powershell_statement(sh, current, piped)
-            shows += output.shows if token not in ("|", ")") else []
-            piped, statements[-1] = output if token == "|" else Output(), []
-            if token in ")}" and len(statements) > 1:
-                statements.pop()
-                statements[-1][-1] = f"'{output.text()}'" if token == ")" and "'" not in output.text() else UNKNOWN
-        elif not token.startswith(("#", "<#", "`\n", "`\r")):
-            current.append(token)
-        check_depth(len(statements))
-    result = Output()
-    result.shows = shows
-    return result
-
-
-def is_passed_over(opening: list[str]) -> bool:
-    """Whether the block after these tokens does not run."""
-    keyword, in_first = opening[0].lower(), len(opening) == 3
-    return keyword in ("function", "filter") or (keyword == "if" and opening[1:2] == [f"'{not in_first}'"])
-
-
-def powershell_word(sh: Shell, token: str) -> str:
-    def value(found: re.Match[str]) -> str:
-        name = (found[2] or "").strip("{}").lower().removeprefix("env:")
-        known = sh.value(name if name in sh.variables else name.upper())
-        sh.budget.spend(len(known) // 16)
-        return found[1] or (UNKNOWN if found[3] else known)
-
-    def piece(found: re.Match[str]) -> str:
-        text = found.group()
-        if text.startswith("'"):
-            return text[1:-1]
-        variable = r"`(.)|\$(\{\w+\}|(?:env:)?\w*)" + ("()" if text.startswith('"') else r"([.\[])?")
-        return re.sub(variable, value, text.strip('"'))
-
-    if token.startswith("@"):
-        return token[2:-2].strip("\r\n") if token.startswith("@'") else UNKNOWN
-    word = re.sub(r"""'[^']*'|"(?:[^"`]|`.)*"|[^'"]+""", piece, token)
-    sh.budget.spend(len(word) // 16)
-    return expand_text(sh, [(TEXT, word.replace("\\", "/"), False)])
-
-
-def powershell_statement(sh: Shell, tokens: list[str], piped: Output) -> Output:
-    operator = 2 if tokens[1:3] == ["+", "="] else 1
-    if tokens[operator : operator + 1] in (["="], ["in"]) and tokens[0].startswith("$"):
-        value = powershell_pipe(sh, tokens[operator + 1 :], piped).text()
-        sh.variables[tokens[0][1:].lower().removeprefix("env:")] = value if tokens[1] == "=" else UNKNOWN
-        return Output()
-    return powershell_pipe(sh, tokens, piped)
-
-
-def powershell_pipe(sh: Shell, tokens: list[str], piped: Output) -> Output:
-    """One element of a pipeline."""
-    words: list[str] = []
-    targets = []
-    rest = iter(tokens[tokens[:1] == ["&"] :])
-    for token in rest:
-        if not re.fullmatch(r"[\d*]?>>?(&\d)?", token):
-            words.append(powershell_word(sh, token))
-        elif "&" not in token:
-            targets.append((powershell_word(sh, next(rest, UNKNOWN)), token.endswith(">>")))
-    is_value = len(tokens) == 1 and tokens[0][0] in "'\"$@"
-    output = Output(words[0]) if is_value and words else powershell_command(sh, words, piped)
-    for target, appends in targets:
-        sh.saves(target, Output(), append=appends)
-    return Output() if targets else output
-
-
-def powershell_command(sh: Shell, words: list[str], piped: Output) -> Output:
-    name, rest = "".join(words[:1]).lower(), words[1:]
-    row = next((row for names, row in CMDLETS.items() if name in names.split()), None)
-    if name in ("-not", "!"):
-        return Output({"True": "False", "False": "True"}.get("".join(rest), UNKNOWN))
-    if name in ("select-object", "select", "out-string"):
-        return piped
-    if name == "sc" and "".join(rest[:1]) in ("query", "start", "stop", "config"):  # sc.exe, from PowerShell 6 on
-        add_service(sh, rest[0], [word.lower() for word in rest[1:2]])
-    elif row:
-        sh.plan.programs += 1
-        return run_cmdlet(sh, row[0], cmdlet_parameters(rest[1:2] if rest[:1] == [METHOD] else rest, row[1].split()))
-    elif name not in ("", "sort", "sleep", "echo", "ls", "if", "foreach", "try"):  # there, these are not programs
-        run_program(sh, [word for word in words if word not in (",", "=")], piped)
-    return Output()
-
-
-def cmdlet_parameters(words: list[str], positions: list[str]) -> dict[str, list[str]]:
-    """A parameter may be shortened, and a comma adds to the value before it."""
-    given: dict[str, list[str]] = {}
-    operands: list[list[str]] = []
-    current: list[str] = []
-    wants_value = False
-    for word in words:
-        if word.startswith("-"):
-            short, _, value = word[1:].partition(":")
-            name = next((name for name in PARAMETERS + SWITCHES if name.startswith(short.lower())), short)
-            current = given.setdefault(name.replace("filepath", "path"), [value] if value else [])
-            wants_value = name not in SWITCHES and not value
-        elif word == ",":
-            wants_value = True
-        elif wants_value:
-            current.append(word)
-            wants_value = False
-        else:
-            current = [word]
-            operands.append(current)
-    free = [name for name in positions if name not in given and not (name == "path" and "literalpath" in given)]
-    return {**dict(zip(free, operands)), **given}
-
-
-def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]]) -> Output:
-    if not {"whatif", "noclobber", "variable"}.isdisjoint(given):
-        return Output()
-    paths = given.get(
-        "path", [UNKNOWN] if how in (REMOVE, MOVE, "copy", "rename") else []
-    )  # which then come from a pipe
-    paths = paths if {"filter", "include", "exclude"}.isdisjoint(given) else [UNKNOWN]
-    if len(paths) + len(given.get("literalpath", [])) > MAX_FILES:
-        raise Unchecked(f"more than {MAX_FILES} files")
-    if how == "join":
-        return Output("/".join(paths[:1] + given.get("childpath", [UNKNOWN])[:1] + given.get("more", [])))
-    names = given.get("literalpath") or [name for path in paths for name in glob_paths(sh, path) or [path]]
-    if how == "test":
-        return Output(str(sh.exists(names[0])) if len(names) == 1 and sh.path(names[0]) else UNKNOWN)
-    if how == READ:
-        sh.remembered.update(map(sh.path, names))
-        return shown(sh, names, Output())
-    if how in (STOP, START, RESTART):
-        add_service(sh, how, [name.lower() for name in given.get("name", [])])
-    elif how in ("cd", "pushd", "popd"):
-        change_folder(sh, Run([how, *names], Output()))
-    elif how == "kill":
-        kill(sh, Run([how, *given.get("id", [])], Output()))
-    elif how == "download":
-        sh.does(REPLACE, "".join(given.get("outfile", [])))
-    else:
-        for name in names or (["."] if how == "new" else []):
-            change_item(sh, how, name, given)
-    return Output()
-
-
-def change_item(sh: Shell, how: str, name: str, given: dict[str, list[str]]) -> None:
-    target = (given.get("destination") or given.get("newname") or ["."])[0]
-    if how in (REPLACE, EDIT):
-        sh.saves(name, Output(), append=how == EDIT or "append" in given)
-    elif how == REMOVE:
-        sh.changes(REMOVE, name, follow=False, covers=everything if "recurse" in given else None)
-    elif how == "new":
-        name = os.path.join(name, *given.get("name", []))
-        if "".join(given.get("itemtype", []) + given.get("type", [])).lower().startswith("d"):
-            sh.made.add(sh.path(name))
-        elif "force" in given or not sh.exists(name):
-            sh.saves(name, Output())
-    else:
-        goal = os.path.join(os.path.dirname(name), target) if how == "rename" else into_folder(sh, name, target)
-        if how == "copy" or (how == MOVE and "force" in given) or not sh.exists(goal):
-            transfer(sh, "copy" if how == "copy" else MOVE, name, goal)
-
-
-def windows_shell(sh: Shell, run: Run) -> Output | None:
-    """`powershell -Command TEXT` and `cmd /c TEXT`. Without their switches, cmd's file commands are aliases here."""
-    at = next((at for at, word in enumerate(run.words) if word.lower() in ("-c", "-command", "/c", "//c")), None)
-    text = " ".join(run.words[at + 1 :]) if at is not None else UNKNOWN
-    if run.name == "cmd":
-        text = re.sub(r"(?i) //?[a-z]\b(?!/)", "", re.sub(r"(?i) //?s\b(?!/)", " -Recurse", text))
-        text = re.sub(r"(?i)^move ", "move -Force ", text)
-    sh.runs_script()
-    return None if UNKNOWN in text else run_powershell(sh.fork(), text)
-
-
-# --- Program table ----------------------------------------------------------------------------------------------------
-# Every program that the guard knows.
-
-REVISION = UNKNOWN + "revision:"  # starts a word that stands for a commit's id: unknown as text, but git can be asked
-GIT_QUESTIONS = (  # subcommands that change no file and take no commit off a branch
-    "status log show diff grep blame fetch remote tag config reflog rev-parse rev-list ls-files ls-tree ls-remote "
-    "cat-file describe shortlog merge-base show-ref for-each-ref check-ignore diff-tree archive"
-).split()
-
-
-def git(sh: Shell, run: Run) -> Output | None:
-    """Only lists the command. The section on git commands asks git about it once the whole call has been read."""
-    args = Args(run.words, "-C -c --git-dir --work-tree --namespace", in_order=True)
-    inner, verb, words = sh.fork(), args.operand(0), args.operands[1:]
-    for folder in args.values("-C"):
-        inner.cwd = inner.path(folder)
-    if args.has("--git-dir --work-tree") or not {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}.isdisjoint(sh.variables):
-        inner.cwd = ""
-    if verb in ("diff", "log", "show", "archive"):
-        for name in Args(words, "--output -o").values("--output -o"):
-            inner.does(REPLACE, name)
-    if answer := git_answer(inner, " ".join(args.operands)):
-        return Output(answer)
-    sh.plan.adds_refs = sh.plan.adds_refs or verb in ("fetch", "pull", "remote", "branch", "tag")
-    if verb and verb not in GIT_QUESTIONS:
-        no_hooks = ["core.hooksPath=" + os.devnull] if sh.variables.get("HUSKY") == "0" else []
-        command = GitCommand(inner.cwd, args.operands, args.values("-c") + no_hooks)
-        command.follows_writes = bool(sh.plan.effects or sh.plan.sweeps) or sh.plan.script_folder is not None
-        if verb in ("apply", "am"):
-            files = [inner.content(word) for word in words if not word.startswith("-")]
-            command.patches = joined(files or [run.stdin]).text()
-        sh.plan.git.append(command)
-    return None
-
-
-def git_answer(sh: Shell, question: str) -> str:
-    """What the questions print that agents put inside other commands, as in `git reset $(git merge-base HEAD main)`."""
-    if question in ("rev-parse --show-toplevel", "branch --show-current", "rev-parse --abbrev-ref HEAD"):
-        checkout = checkout_of(real_path(sh.cwd or "/"))
-        if not checkout or question.endswith("toplevel"):
-            return checkout.root if checkout else UNKNOWN
-        may_have_switched = any(command.words[0] in ("checkout", "switch") for command in sh.plan.git)
-        return UNKNOWN if may_have_switched else checkout.branch()
-    found = re.fullmatch(r"rev-parse ([^-\s]\S*)|merge-base ([^-\s]\S*) ([^-\s]\S*)", question)
-    return REVISION + (found[1] or f"{found[2]}...{found[3]}") if found else ""
-
-
-def as_git(*words: str) -> Program:
-    """A program that the git rules judge as if it were this subcommand."""
-
-    def listed_as_git(sh: Shell, run: Run) -> None:
-        sh.plan.git.append(GitCommand(sh.cwd, [*words, *run.words]))
-        sh.runs_script()
-
-    return listed_as_git
-
-
-def run_verb(sh: Shell, run: Run) -> Output:
-    """As in `yarn prettier`, where the verb is the program."""
-    return run_program(sh, [run.verb, *run.words], run.stdin)
-
-
-@functools.cache
-def program_table() -> dict[str, Program]:
-    runner = wrapper(
-        "-n -p --package --with --python --from --project --group --extra --env-file", folder="--directory"
-    )
-    node_locks = "package-lock.json pnpm-lock.yaml yarn.lock bun.lock bun.lockb"
-    rows: dict[str, Program] = {
-        # The shell's own
-        "cd pushd popd": change_folder,
-        "exit return break continue": stop_flow,
-        "read unset shift shopt mapfile readarray": set_variables,
-        "test [ [[": evaluate_test,
-        "true :": lambda sh, run: Output("", True),
-        "false": lambda sh, run: Output("", False),
-        "echo": echo,
-        "printf": printf,
-        "pwd basename dirname realpath readlink": name_part,
-        "mktemp": temporary_name,
-        "eval": evaluate_words,
-        "bash sh zsh dash ksh source .": run_shell,
-        "powershell pwsh cmd": windows_shell,
-        # Wrappers
-        "env": wrapper("-u --unset", folder="-C --chdir"),
-        "sudo doas": wrapper("-u -g -h -p -C --user", folder="-D --chdir", unless="-l -v"),
-        "timeout gtimeout": wrapper("-s -k --signal --kill-after", skip=1),
-        "flock": wrapper("-w -E --timeout", skip=1),
-        "command": wrapper(unless="-v -V"),
-        "builtin exec nohup time setsid caffeinate busybox": wrapper("-a -f -o"),
-        "nice ionice stdbuf": wrapper("-n -c -i -o -e"),
-        "npx bunx uvx pnpx": runner,
-        "rtk": lambda sh, run: wrapper(skip=run.words[:1] in (["proxy"], ["err"], ["test"]))(sh, run),
-        "mise": subcommands({"exec x": wrapper(folder="-C --cd")}, folder="-C --cd"),
-        "direnv": subcommands({"exec": wrapper(skip=1)}),
-        "pipenv pdm hatch pipx rye conda": subcommands({"run": runner}),
-        "xargs": xargs,
-        # Package managers
-        "npm pnpm yarn bun": subcommands({
-            "exec dlx x": runner,
-            "prettier eslint biome lint-staged": run_verb,
-            "add install i version": package_manager("package.json", node_locks, bare="install i version"),
-            "remove rm uninstall un update up upgrade": package_manager("package.json", node_locks),
-        }, "--filter -F -w --workspace", folder="-C --prefix --cwd --dir"),
-        "uv": subcommands({
-            "run": runner, "tool": subcommands({"run": runner}),
-            "add remove": package_manager("pyproject.toml", "uv.lock"), "lock": package_manager("", "uv.lock"),
-        }, folder="--directory --project"),
-        "poetry": subcommands({
-            "run": runner,
-            "add remove": package_manager("pyproject.toml", "poetry.lock"),
-            "update lock": package_manager("", "poetry.lock"),
-        }, folder="-C --directory"),
-        "bundle": subcommands({
-            "exec": runner,
-            "add remove": package_manager("Gemfile", "Gemfile.lock"), "update": package_manager("", "Gemfile.lock"),
-        }),
-        # Reading and listing
-        "cat less more bat": viewer(),
-        "head tail": viewer("-n -c --lines --bytes"),
-        "nl": viewer("-b -n -s -w -v -i"),
-        "find": find,
-        "cut tr": pass_processes,
-        "grep egrep rg": grep,
-        # Writing
-        "tee sponge": tee,
-        "touch": touch_files,
-        "mkdir": make_folders,
-        "rm unlink rimraf trash": remove_files,
-        "cp mv install ln": copy_files,
-        "rsync": rsync,
-        "dd": dd,
-        "sort": sort,
-        "truncate": file_tool(REPLACE, "-s -r --size --reference"),
-        "shred": shred,
-        "chmod": chmod,
-        "uniq": file_tool(REPLACE, "-f -s -w", skip=1),
-        "json.tool": file_tool(REPLACE, "--indent", skip=1),
-        "curl iconv pandoc shuf": file_tool(REPLACE, "-H -X -d", output="-o --output"),
-        "wget": file_tool(REPLACE, output="-O --output-document"),
-        "dos2unix unix2dos": file_tool(EDIT, unless="-n -i --info"),
-        "yq": file_tool(EDIT, needs="-i --inplace --in-place", skip=1),
-        "sd": file_tool(EDIT, "-f -n", unless="-p --preview", skip=2),
-        "sed gsed": sed,
-        "perl ruby": perl,
-        "awk gawk mawk": awk,
-        "ed ex vi vim nvim": line_editor,
-        "gzip gunzip bzip2 bunzip2 xz unxz": compress,
-        "tar": tar,
-        "zip": lambda sh, run: sh.does(EDIT, Args(run.words, "-x -i").operand(0).removeprefix("-")),
-        "patch": patch,
-        "apply_patch": lambda sh, run: read_agent_patch(sh, "".join(run.words) or run.stdin.text()),
-        "python py pypy": interpreter(read_python, "-c", "-m -W -X"),
-        "node nodejs tsx": interpreter(read_javascript, "-e -p --eval --print", "-r --require --import --input-type"),
-        # Formatters and fixers
-        "ruff": subcommands({
-            "format": formatter(PYTHON_FILES, default="."),
-            "check": formatter(PYTHON_FILES, needs="--fix --fix-only --add-noqa", default="."),
-        }, "--config"),
-        "black": formatter(PYTHON_FILES, unless="-c --code", valued="-l -t"),
-        "isort": formatter(PYTHON_FILES, unless="-c -d --stdout --df", valued="-l -w -p -s"),
-        "autopep8 yapf autoflake docformatter": formatter(PYTHON_FILES, needs="-i --in-place"),
-        "pyupgrade": formatter(PYTHON_FILES),
-        "prettier": formatter(WEB_FILES, needs="-w --write"),
-        "eslint oxlint standard": formatter(SCRIPT_FILES, needs="--fix", valued="-c -f", default="."),
-        "stylelint": formatter(".css .scss .less", needs="--fix"),
-        "biome": subcommands({
-            "format check lint": formatter(SCRIPT_FILES + " .json .css", "--write --apply --fix", default="."),
-        }),
-        "gofmt goimports gofumpt": formatter(".go", needs="-w", valued="-r -local"),
-        "go": subcommands({
-            "fmt fix": formatter(".go", unless="-n", default="*.go"),
-            "get": package_manager("go.mod", "go.sum"),
-            "mod": subcommands({"tidy edit": package_manager("go.mod", "go.sum")}),
-        }, folder="-C"),
-        "deno": subcommands({"fmt": formatter(WEB_FILES, default=".")}),
-        "golangci-lint": subcommands({"run": formatter(".go", needs="--fix", valued="-c", default=".")}),
-        "rustfmt": formatter(".rs"),
-        "cargo": subcommands({
-            "fmt fix": formatter(".rs", unless="-p --package", default="."),
-            "clippy": formatter(".rs", needs="--fix", unless="-p --package", default="."),
-            "add remove rm": package_manager("Cargo.toml", "Cargo.lock"),
-            "update": package_manager("", "Cargo.lock"),
-        }, "--config"),
-        "clang-format": formatter(".c .h .cc .cpp .hpp", needs="-i"),
-        "shfmt": formatter(".sh .bash", needs="-w --write", valued="-i"),
-        # Git and services
-        "git": git,
-        "gh": subcommands({"pr": subcommands({"checkout": as_git("pr-checkout")}, "-R --repo")}, "-R --repo"),
-        "pre-commit pre_commit prek": as_git("pre-commit"),
-        "lint-staged": as_git("lint-staged"),
-        "systemctl": service_manager("-s -t -p -o -n --signal --type", unless="-H --host -M --machine --dry-run"),
-        "pm2": service_manager("-i --name --only --env --interpreter --cwd"),
-        "supervisorctl": service_manager("-c -s -u -p"),
-        "launchctl": service_manager(),
-        "brew": subcommands({"services": service_manager()}),
-        "service rc-service": lambda sh, run: add_service(sh, Args(run.words).operand(1), run.words[:1]),
-        "docker podman": docker,
-        "docker-compose podman-compose": compose,
-        # Processes
-        "kill taskkill": kill,
-        "ps": lambda sh, run: Output(PROCESSES),
-        "pgrep pidof lsof fuser": process_picker("-u -U -G -P -g -s -t -F -d", kills=False),
-        "pkill killall kill-port": process_picker("-u -U -G -P -g -s -t -F --signal", kills=True),
-        "collision-guard collision_guard collision_guard.py": own_command,
-    }  # fmt: skip
-    return {name: program for names, program in rows.items() for name in names.split()}
-
-
-def new_shell(plan: Plan, cwd: str) -> Shell:
-    """Claude Code runs commands in the user's own shell."""
-    sh = Shell(plan, cwd, program_table())
-    sh.is_zsh = (os.environ.get("CLAUDE_CODE_SHELL") or os.environ.get("SHELL", "")).endswith("zsh")
-    return sh
-
-
-# ======================================================================================================================
-# Git commands: what each puts at stake, found by asking git and playing the call's commands in order
-# ======================================================================================================================
-
-MAX_COMMITS = 200  # that one git command is searched through for a peer's
-HOOK_RUNNERS = r"(?m)^[^#\n]*\b(?:pre.commit\b[^\n]*\b(?:run|hook-impl)|hook-impl|prek|lint-staged)\b"
-
-
-class Repo:
-    """A checkout as it will be after the commands played so far."""
-
-    def __init__(self, git: Git, plan: Plan, known_work: Sequence[str]) -> None:
-        self.git, self.checkout, self.plan, self.known_work = git, git.checkout, plan, known_work
-        self.command = GitCommand(git.checkout.root, [""])  # the one that is being played
-        self.commits: dict[str, str] = {}
-        self.stashes = git.checkout.stashes()
-        self.is_shared = True  # some other actor is alive; if none is, it does not matter what a commit takes in
-        self.deleted: list[str] = []  # refs
-        self.tip = "HEAD"
-        self.merged: list[str] = []  # commits that the call has brought into the tip
-        self.new_commits = 0
-        self.new_stashes: list[tuple[set[str], set[str]]] = []  # tracked and untracked names, the newest first
-
-    @functools.cached_property
-    def status(self) -> tuple[set[str], set[str]]:
-        """The names that are staged, and those that differ from the index. Without git, the ledger's word stands."""
-        letters = self.git.status("-uno")
-        staged, modified = ({name for name in letters if letters[name][side] != " "} for side in (0, 1))
-        return staged, set(self.known_work) if self.git.problem else modified
-
-    @functools.cached_property
-    def untracked(self) -> set[str]:
-        names = self.git.names("ls-files", "-o", "--exclude-standard")
-        return set(self.known_work if self.git.problem else names)
-
-    def dirty(self) -> set[str]:
-        return self.status[0] | self.status[1]
-
-    def ignored(self, each_file: bool = False) -> set[str]:
-        option = [] if each_file else ["--directory"]
-        return set(self.git.names("ls-files", "-o", "-i", "--exclude-standard", *option))
-
-    def without_repositories(self, names: set[str]) -> set[str]:
-        """Git does not reach into a repository or a worktree that lies inside this one."""
-        return {n for n in names if not (n.endswith("/") and os.path.exists(f"{self.checkout.root}/{n}.git"))}
-
-    def setting(self, name: str) -> str:
-        given = {key.lower(): value for key, _, value in (text.partition("=") for text in self.command.settings)}
-        return given.get(name.lower()) or self.git.config.get(name.lower(), "")
-
-    def is_on(self, args: Args, option: str, *settings: str) -> bool:
-        """An option, or failing that the first of these settings that is set."""
-        value = next(filter(None, map(self.setting, settings)), "false")
-        is_off = args.has("--no" + option[1:]) or args.value(option) == "false"
-        return not is_off and (args.has(option) or value.lower() not in ("false", "no", "off", "0"))
-
-    def commit(self, name: str) -> str:
-        """The commit that a revision names by now, or "". The call's own new commits count as the one before them."""
-        name = name.removeprefix(REVISION)
-        if "..." in name:  # git's own spelling of a merge base
-            ends = [self.commit(end or "HEAD") for end in name.split("...")[:2]]
-            return self.git.text("merge-base", *ends) if all(ends) else ""
-        if back := re.fullmatch(r"(?:HEAD|@)(?:(\^*)|~(\d{0,4}))", name):
-            steps = len(back[1]) if back[2] is None else int(back[2] or 1)
-            name = f"{self.tip}~{max(0, steps - self.new_commits)}"
-        name = "@{-1}" if name == "-" else name
-        if name not in self.commits and name and not name.startswith("-") and UNKNOWN not in name:
-            self.commits[name] = self.git.text("rev-parse", "-q", "--verify", name + "^{commit}")
-        return self.commits.get(name, "")
-
-    def differences(self, *commits: str) -> set[str]:
-        """Between two commits, or between one and its parent."""
-        words = ("-r", "--name-only", "--no-renames", "--no-commit-id", "--root")
-        return set(self.git.names("diff-tree", *words, *commits) if all(commits) else ())
-
-    def in_the_way(self, commit: str) -> set[str]:
-        """The untracked files that a forced checkout of the commit would replace."""
-        head = self.commit("HEAD")
-        return self.differences(head, commit) & self.untracked if commit not in ("", head) else set()
-
-    def select(self, names: Iterable[str], pathspecs: Sequence[str], unknown: str = "*") -> set[str]:
-        """The names that the pathspecs select. One that is not known is taken for `unknown`: by default, everything."""
-        patterns: tuple[list[str], list[str]] = [], []
-        for spec in pathspecs:
-            magic = re.sub(r"(?s)^(:\([^)]*\)|:[/!^]*:?|).*", r"\1", spec)
-            base = self.checkout.root if "/" in magic or "top" in magic else self.command.cwd
-            path = absolute(spec[len(magic) :].replace(UNKNOWN, unknown) or ".", base)
-            real = real_path(path, follow=False) if path else UNKNOWN
-            pattern = self.checkout.name_of(real) if is_beneath(real, self.checkout.root) else UNKNOWN
-            patterns[bool(re.search(r"[!^]|exclude", magic))].append(pattern.replace("**/", "*"))
-
-        def among(some: list[str]) -> set[str]:
-            exact, globs = set(some), [pattern for pattern in some if re.search(r"[*?[]", pattern)]
-            chosen = {name for name in names if not exact.isdisjoint(("", name, *folders_above(name)))}
-            return chosen | {name for glob in globs for name in names if matches(name, glob)}
-
-        return among(patterns[0] or [""]) - among(patterns[1])
-
-    def stake(self, rule: str, how: str, names: Iterable[str], claims: bool = False) -> None:
-        for name in names:
-            path = f"{self.checkout.root}/{name.rstrip('/')}"
-            effect = Effect(how, path, key_of(path), rule, claims)
-            effect.verb, effect.covers = self.verb(), everything if name.endswith("/") else None
-            if not matches_any(path, self.plan.settings.ignore):
-                (self.plan.sweeps.append if effect.covers else self.plan.add)(effect)
-
-    def stake_object(self, rule: str, name: str, key: str) -> Effect:
-        effect = self.plan.add(Effect(TOUCH, name, key, rule))
-        effect.verb = self.verb()
-        return effect
-
-    def stake_commits(self, rule: str, having: str, lacking: str) -> None:
-        """The commits that one tip has and the other lacks. One that was only rebased is not lacking."""
-        if having and lacking:
-            gained = self.merged if lacking == self.commit("HEAD") else []
-            self.stake_listed(rule, "--cherry-pick", "--left-only", f"{having}...{lacking}", "--not", *gained)
-
-    def stake_listed(self, rule: str, *revisions: str) -> None:
-        for commit in self.git.text("rev-list", f"-n{MAX_COMMITS}", *revisions, "--").split():
-            self.stake_object(rule, commit[:7], "commit:" + commit)
-
-    def verb(self) -> str:
-        """A denial lets only the same subcommand through, and `add` and `commit` count as one."""
-        return "commit" if self.command.words[0] in ("add", "stage") else self.command.words[0]
-
-    def discard(self, names: set[str], how: str = REVERT) -> None:
-        self.stake(DISCARD, how, names)
-        for side in (*self.status, vars(self).get("untracked", set())) if how == REVERT else ():
-            side -= names
-
-    def run_in_submodules(self, pathspecs: Sequence[str] = (), script: str = "git reset --hard") -> None:
-        paths = re.findall(r"(?m)^\s*path *= *(.*\S)", read_text(self.checkout.root + "/.gitmodules"))
-        for name in self.select(paths, pathspecs):
-            if os.path.exists(f"{self.checkout.root}/{name}/.git"):
-                run_script(new_shell(self.plan, f"{self.checkout.root}/{name}"), script, Output())
-
-    def will_make(self, kind: str) -> None:
-        self.plan.makes.append((kind, self.checkout.root))
-
-    def move_head(self, commit: str) -> None:
-        self.stake_object(HEAD, self.checkout.root, self.checkout.key())
-        if commit:
-            self.tip, self.new_commits, self.merged = commit, 0, []
-
-    def move_ref(self, ref: str, new: str) -> None:
-        """The one rule for taking commits off a branch. With no `new` it is deleted, which harms only the commits
-        that no other branch has."""
-        old, short = self.commit(ref), ref.split("/", 2)[-1]
-        self.stake_commits(COMMIT, old, new)
-        if old and not new:
-            self.deleted.append(ref)
-            others = (
-                word
-                for space in ("heads", "remotes")
-                for word in (*["--exclude=" + name for name in self.deleted], f"--glob=refs/{space}")
-            )
-            self.stake_listed(COMMIT, old, "--not", *self.merged, *others)
-        if old != new and ref.startswith("refs/heads/"):
-            self.stake_object(BRANCH, short, f"branch:{self.checkout.common} {short}").others = [self.checkout.root]
-
-
-def git_add(repo: Repo, args: Args) -> None:
-    adds = args.operands or args.has("-A --all -u --update")
-    if not (adds and repo.is_shared) or args.has("-n -p --patch -i --interactive -N --intent-to-add"):
-        return
-    staged, modified = repo.status
-    untracked = set() if args.has("-u --update") else repo.untracked
-    ignored = repo.ignored(each_file=True) if args.has("-f --force") else set()
-    taken = repo.without_repositories(repo.select(modified | untracked | ignored, args.operands, UNKNOWN))
-    repo.stake(TAKE, TOUCH, taken)
-    staged |= taken
-    modified -= taken
-    untracked -= taken
-
-
-def git_commit(repo: Repo, args: Args) -> None:
-    repo.will_make(COMMIT)
-    repo.plan.publishes = True
-    if args.has("--amend") and not repo.new_commits:
-        repo.stake_listed(COMMIT, "-n1", repo.tip)
-    repo.new_commits += not args.has("--amend")
-    if not repo.is_shared:
-        return
-    staged, modified = repo.status
-    named = repo.select(repo.dirty(), args.operands, UNKNOWN) if args.operands or args.has("-a --all") else set()
-    only = (args.operands and not args.has("-i --include")) or args.has("-o --only")
-    taken = named if only else named | staged
-    repo.stake(TAKE, TOUCH, taken)
-    staged -= taken
-    modified -= named
-    if repo.dirty() and not args.has("-n --no-verify") and hook_sets_work_aside(repo):
-        repo.discard(repo.dirty() if only else set(modified), EDIT)
-
-
-def hooks_folder(checkout: Checkout, configured: str) -> str:
-    return absolute(from_home(configured), checkout.root) or checkout.common + "/hooks"
-
-
-def hook_sets_work_aside(repo: Repo) -> bool:
-    """Husky's own hook runs the file of the same name in the folder above, which may run a script in package.json."""
-    folder = hooks_folder(repo.checkout, repo.setting("core.hooksPath"))
-    text = read_text(folder + "/pre-commit")
-    text += read_text(folder + "/../pre-commit") if text and folder.endswith("/_") else ""
-    scripts = dict(re.findall(r'"([\w:-]+)": *"(.*)"', read_text(repo.checkout.root + "/package.json") if text else ""))
-    called = [scripts.get(name, "") for name in re.findall(r"\b(?:npm|pnpm|yarn|bun) +(?:run +)?([\w:-]+)", text)]
-    return bool(re.search(HOOK_RUNNERS, "\n".join(line[:300] for line in text.splitlines() + called)))
-
-
-def git_stash(repo: Repo, args: Args) -> None:
-    verb = "push" if args.dashes == 0 else args.operand(0, "push")
-    name = args.operand(2 if verb == "branch" else 1, "0").removeprefix("refs/")
-    entry = re.fullmatch(r"(?:stash@\{)?(\d{1,4})\}?|stash", name)
-    if verb in ("push", "save"):
-        stash_push(repo, args, [] if verb == "save" else args.operands[args.dashes != 0 :])
-    elif verb == "clear" or (verb == "drop" and UNKNOWN in name):
-        for commit in repo.stashes:
-            stake_stash(repo, commit, "drop")
-    elif verb in ("pop", "apply", "drop", "branch") and entry:
-        stash_take(repo, verb, int(entry[1] or 0))
-
-
-def stash_push(repo: Repo, args: Args, pathspecs: list[str]) -> None:
-    staged, modified = repo.status
-    tracked = staged if args.has("-S --staged") else modified if args.has("-k --keep-index") else repo.dirty()
-    others = repo.untracked if args.has("-u --include-untracked -a --all") else set()
-    others = others | repo.ignored() if args.has("-a --all") else others
-    tracked, others = repo.select(tracked, pathspecs), repo.without_repositories(repo.select(others, pathspecs))
-    repo.will_make(STASH)
-    follows_writes = repo.command.follows_writes or repo.plan.git[0] is not repo.command
-    if tracked or others or follows_writes:  # or git makes no entry, and a pop after it takes someone else's
-        repo.new_stashes.insert(0, (tracked, others))
-    repo.discard(tracked | others)
-
-
-def stash_take(repo: Repo, verb: str, number: int) -> None:
-    if number < len(repo.new_stashes):
-        tracked, others = repo.new_stashes[number] if verb == "apply" else repo.new_stashes.pop(number)
-        if verb != "drop":
-            repo.status[1].update(tracked)
-            repo.untracked.update(others)
-        return
-    for entry in repo.stashes[number - len(repo.new_stashes) :][:1]:
-        if verb != "drop":
-            untracked = repo.git.names("ls-tree", "-r", "--name-only", entry + "^3")
-            repo.stake(REWRITE, EDIT, repo.differences(entry + "^", entry).union(untracked), claims=True)
-        if verb != "apply":
-            stake_stash(repo, entry, verb)
-            repo.stashes.remove(entry)
-        if verb == "branch":
-            repo.move_head("")
-
-
-def stake_stash(repo: Repo, commit: str, verb: str) -> None:
-    keys = ["stash:" + entry for entry in repo.checkout.stashes()]
-    effect = repo.stake_object(STASH, f"stash@{{{keys.index('stash:' + commit)}}}", "stash:" + commit)
-    effect.others, effect.stash_verb = keys, verb
-
-
-def revision_and_paths(repo: Repo, args: Args) -> tuple[str, list[str]]:
-    """Without `--`, git takes the first operand for a revision if it is one."""
-    if args.dashes is not None:
-        return args.operand(0) if args.dashes else "", args.operands[args.dashes :]
-    return (args.operands[0], args.operands[1:]) if repo.commit(args.operand(0)) else ("", args.operands)
-
-
-def unstage(repo: Repo, pathspecs: Sequence[str]) -> None:
-    staged, modified = repo.status
-    names = repo.select(staged, pathspecs)
-    staged -= names
-    modified |= names
-    for name in () if repo.new_commits else names:  # as in `git add -A && git reset theirs.py`
-        repo.plan.effects.pop((key_of(f"{repo.checkout.root}/{name}"), TAKE), None)
-
-
-def discard_all(repo: Repo, args: Args, target: str) -> None:
-    repo.discard(repo.dirty() | repo.in_the_way(target))
-    if repo.is_on(args, "--recurse-submodules", "submodule.recurse"):
-        repo.run_in_submodules()
-
-
-def git_reset(repo: Repo, args: Args) -> None:
-    takes_paths = not args.has("--hard --soft --merge --keep")
-    revision, paths = revision_and_paths(repo, args) if takes_paths else (args.operand(0), [])
-    head, target = repo.commit("HEAD"), repo.commit(revision)
-    if args.has("--hard"):
-        discard_all(repo, args, target)
-    elif args.has("--merge"):
-        repo.discard(set(repo.status[0]))
-    elif not args.has("--soft"):
-        unstage(repo, paths)
-    if paths or not revision or target == head:
-        return
-    repo.stake_commits(COMMIT, head, target)
-    if args.has("--hard --keep --merge"):
-        repo.stake(REWRITE, EDIT, repo.differences(head, target))
-    else:  # the files stay as they are, so the next commit takes back all that the target has gained
-        repo.stake_commits(SQUASH, target, head)
-    repo.move_head(target)
-
-
-def restore_paths(repo: Repo, args: Args, source: str, pathspecs: Sequence[str]) -> None:
-    if not pathspecs:
-        return
-    at_stake = repo.dirty() | repo.in_the_way(repo.commit(source)) if source else repo.status[1]
-    repo.discard(repo.select(at_stake, pathspecs))
-    if source:
-        changed = repo.differences(repo.commit("HEAD"), repo.commit(source))
-        repo.stake(REWRITE, REVERT, repo.select(changed, pathspecs), claims=True)
-    if repo.is_on(args, "--recurse-submodules", "submodule.recurse"):
-        repo.run_in_submodules(pathspecs)
-
-
-def git_restore(repo: Repo, args: Args) -> None:
-    if args.has("-S --staged") and not args.has("-W --worktree"):
-        unstage(repo, args.operands)
-    else:
-        restore_paths(repo, args, args.value("-s --source", "HEAD" if args.has("-S --staged") else ""), args.operands)
-
-
-def git_checkout(repo: Repo, args: Args) -> None:
-    revision, paths = revision_and_paths(repo, args)
-    may_be_branch = not revision and args.dashes is None and len(paths) == 1
-    if args.has("-b -B --orphan -t --track") or not paths or (may_be_branch and is_new_branch(repo, paths[0])):
-        git_switch(repo, args)
-    else:
-        restore_paths(repo, args, revision, paths)
-
-
-def is_new_branch(repo: Repo, name: str) -> bool:
-    """One that git would make from a remote's, or one that names no file and that the call may fetch or make."""
-    if remote_twin(repo, name):
-        return True
-    return repo.plan.adds_refs and not repo.select(repo.git.names("ls-files"), [name])
-
-
-def remote_twin(repo: Repo, branch: str) -> str:
-    """The commit that git would make a new local branch of this name from."""
-    if re.search(r"[\0*?[]|^\.", branch):
-        return ""
-    return repo.git.text("for-each-ref", "--count=1", "--format=%(objectname)", "refs/remotes/*/" + branch)
-
-
-def git_switch(repo: Repo, args: Args) -> None:
-    if repo.commit("refs/heads/" + args.value("-b -c --create", UNKNOWN)) and not repo.deleted:
-        return  # git refuses to make it again, as in `git switch topic || git switch -c topic`
-    name, branch = args.operand(0, "HEAD"), repo.checkout.branch()
-    target, reset = repo.commit(name) or remote_twin(repo, name), args.value("-B -C --force-create")
-    if args.has("-f --force --discard-changes"):
-        discard_all(repo, args, target)
-    if reset and target:
-        repo.move_ref("refs/heads/" + reset, target)
-    creates = args.has("-b -c --create --orphan -d --detach") or reset not in ("", branch)
-    if creates or name not in ("HEAD", branch) or repo.tip != "HEAD":
-        repo.stake(REWRITE, EDIT, repo.differences(repo.commit("HEAD"), target))
-        repo.move_head(target)
-
-
-def pr_checkout(repo: Repo, args: Args) -> None:
-    """`gh pr checkout`. What a pull request's number stands for is known only to the server."""
-    git_switch(repo, Args([UNKNOWN if args.operand(0).isdecimal() else args.operand(0, UNKNOWN)]))
-    if args.has("-f --force"):
-        repo.discard(repo.dirty())
-
-
-def git_branch(repo: Repo, args: Args) -> None:
-    forced = args.has("-f --force")
-    if args.has("-D") or (forced and args.has("-d --delete")):
-        patterns = ["refs/heads/" + name.replace(UNKNOWN, "**") for name in args.operands[:MAX_COMMITS]]
-        for ref in repo.git.text("for-each-ref", "--format=%(refname)", *patterns).split() if patterns else ():
-            repo.move_ref(ref, "")
-    elif args.operands and args.has("-M -C"):
-        repo.move_ref("refs/heads/" + args.operands[-1], repo.commit(["HEAD", *args.operands][-2]))
-    elif args.operands and forced:
-        repo.move_ref("refs/heads/" + args.operands[0], repo.commit(args.operand(1, "HEAD")))
-
-
-def git_update_ref(repo: Repo, args: Args) -> None:
-    ref = "refs/heads/" + repo.checkout.branch() if args.operand(0) == "HEAD" else args.operand(0)
-    if ref.startswith("refs/heads/"):
-        repo.move_ref(ref, "" if args.has("-d") else repo.commit(args.operand(1)))
-
-
-def git_push(repo: Repo, args: Args) -> None:
-    """Judged by what was last fetched or pushed, since the guard opens no connection."""
-    repo.plan.publishes = not args.has("-n")
-    for spec in args.operands[1:MAX_COMMITS] or [""] if repo.plan.publishes else ():
-        source, colon, target = spec.lstrip("+").partition(":")
-        deletes = args.has("-d --delete") or bool(colon and not source)
-        if not (deletes or spec.startswith("+") or args.has("-f --force --force-with-lease --mirror")):
-            continue
-        branch = (target or source or "HEAD").removeprefix("refs/heads/")
-        ref = f"refs/remotes/{args.operand(0, 'origin')}/{repo.checkout.branch() if branch == 'HEAD' else branch}"
-        ref = ref if spec else repo.git.text("rev-parse", "-q", "--verify", "--symbolic-full-name", "@{push}") or ref
-        repo.move_ref(ref, "" if deletes else repo.commit(source or "HEAD"))
-
-
-def git_clean(repo: Repo, args: Args) -> None:
-    if args.has("-n -i --interactive") or not (args.has("-f --force") or repo.setting("clean.requireForce") == "false"):
-        return
-    names = set() if args.has("-X") else set(repo.untracked)
-    names |= repo.ignored(any("/" in name.strip("./") for name in args.operands)) if args.has("-x -X") else set()
-    if not args.has("-d") and not args.operands:
-        folders = {name for name in repo.git.names("ls-files", "-o", "--directory") if name.endswith("/")}
-        names = {name for name in names if folders.isdisjoint(folder + "/" for folder in folders_above(name))}
-    kept = args.values("-e --exclude")
-    chosen = {name for name in repo.select(names, args.operands or ["."]) if not matches_any(name, kept)}
-    repo.discard(chosen if args.values("-f --force")[1:] else repo.without_repositories(chosen), REMOVE)
-
-
-def interrupted(repo: Repo, args: Args) -> bool:
-    """`--abort`, `--continue` and the like, which take up an earlier command."""
-    if args.has("--abort --skip"):
-        rebasing = any(os.path.isdir(f"{repo.checkout.git_dir}/rebase-{kind}") for kind in ("merge", "apply"))
-        repo.discard(repo.dirty() if rebasing else set(repo.status[0]))
-    if args.has("--continue"):
-        repo.will_make(COMMIT)
-    return args.has("--abort --skip --continue --quit --edit-todo --show-current-patch")
-
-
-def bring_in(repo: Repo, args: Args, revision: str, *autostash: str) -> bool:
-    """The part that merge, pull and rebase share. Returns whether there is anything to bring in."""
-    if repo.is_on(args, "--autostash", *autostash):
-        repo.discard(repo.dirty(), EDIT)
-    target = repo.commit(revision)
-    base = target and repo.git.text("merge-base", repo.commit("HEAD"), target)
-    repo.will_make(COMMIT)
-    repo.merged += [target] if target else []
-    if args.value("-s --strategy") != "ours":
-        repo.stake(REWRITE, EDIT, repo.differences(base, target))
-    return not target or base != target
-
-
-def git_merge(repo: Repo, args: Args) -> None:
-    for revision in () if interrupted(repo, args) else args.operands[:MAX_COMMITS] or ["@{upstream}"]:
-        bring_in(repo, args, revision, "merge.autoStash")
-
-
-def git_pull(repo: Repo, args: Args) -> None:
-    """Judged by what was last fetched, since the guard opens no connection."""
-    revision = "/".join(args.operands[:2]).removeprefix("./") if args.operand(1) else "@{upstream}"
-    rebases = args.has("-r") or repo.is_on(args, "--rebase", f"branch.{repo.checkout.branch()}.rebase", "pull.rebase")
-    bring_in(repo, args, revision, "pull.autoStash", "rebase.autoStash" if rebases else "merge.autoStash")
-
-
-def git_rebase(repo: Repo, args: Args) -> None:
-    if interrupted(repo, args):
-        return
-    if args.operand(1):
-        git_switch(repo, Args(args.operands[1:2]))
-    onto, upstream = repo.commit(args.value("--onto")), args.operand(0, "@{upstream}")
-    if onto:  # which drops the commits from there to the upstream
-        repo.stake(REWRITE, EDIT, repo.differences(onto, repo.commit(upstream)))
-        repo.stake_commits(COMMIT, repo.commit(upstream), onto)
-    moves = bring_in(repo, args, onto or upstream, "rebase.autoStash")
-    if moves or args.has("-i --interactive --onto -f --force-rebase --root --autosquash"):
-        repo.move_head("")
-
-
-def git_pick(repo: Repo, args: Args) -> None:
-    """`cherry-pick` and `revert`."""
-    for revision in () if interrupted(repo, args) else args.operands[:MAX_COMMITS]:
-        ends = [repo.commit(end or "HEAD") for end in revision.split("..")[:2]]
-        repo.stake(REWRITE, EDIT, repo.differences(*ends), claims=args.has("-n --no-commit"))
-        repo.will_make(COMMIT)
-
-
-def git_apply(repo: Repo, args: Args) -> None:
-    if args.has("--check --stat --numstat --summary --cached") and not args.has("--apply"):
-        return
-    text, wanted, unwanted = repo.command.patches, args.values("--include"), args.values("--exclude")
-    start = "" if "diff --git " in text else repo.checkout.name_of(repo.command.cwd)  # git's own names are from the top
-    folder = os.path.join(start, args.value("--directory"))
-    names = [os.path.join(folder, stripped(name, args.value("-p", "1"))) for name in patched_names(text)]
-    names = [name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)]
-    repo.stake(REWRITE, EDIT, repo.select(names, ["."]), claims=True)
-
-
-def git_rm(repo: Repo, args: Args) -> None:
-    if args.operands and not args.has("-n --cached"):
-        repo.stake(REWRITE, REMOVE, repo.select(repo.git.names("ls-files"), args.operands, UNKNOWN), claims=True)
-        if args.has("-f --force") and UNKNOWN in "".join(args.operands):
-            repo.discard(repo.select(repo.dirty(), args.operands), REMOVE)
-
-
-def git_mv(repo: Repo, args: Args) -> None:
-    if not args.has("-n"):
-        words = ["mv", "-f" if args.has("-f --force") else "-n", "--", *args.operands]
-        copy_files(new_shell(repo.plan, repo.command.cwd), Run(words, Output()))
-
-
-def git_submodule(repo: Repo, args: Args) -> None:
-    if args.operand(0) in ("update", "deinit") and args.has("-f --force"):
-        repo.run_in_submodules(args.operands[1:])
-    elif args.operand(0) == "foreach":
-        words = repo.command.words[repo.command.words.index("foreach") + 1 :]
-        repo.run_in_submodules((), " ".join(Args(words, in_order=True).operands))
-
-
-def git_worktree(repo: Repo, args: Args) -> None:
-    path = absolute(args.operand(1), repo.command.cwd)
-    repo.plan.obeys = repo.plan.obeys or args.operand(0) == "add"
-    if args.operand(0) not in ("remove", "move") or not path:
-        return
-    roots = re.findall(r"(?m)^worktree (.*)", repo.git.text("worktree", "list", "--porcelain"))
-    by_last_names = [root for root in roots if root.endswith("/" + args.operand(1))]  # which git accepts too
-    for root in [real_path(path)] if real_path(path) in roots else by_last_names:
-        repo.stake_object(WORKTREE, root, "worktree:" + key_of(root))
-        if args.operand(0) == "remove" and args.has("-f --force"):
-            repo.plan.add_file(REMOVE, root, covers=everything)
-
-
-def pre_commit(repo: Repo, args: Args) -> None:
-    """It sets unstaged changes aside while its hooks run, unless told which files to check, and hooks may rewrite."""
-    if args.operand(0, "run") == "run":
-        repo.discard(repo.select(repo.dirty(), args.operands[1:] or ["."] if args.has("--files") else []), EDIT)
-
-
-def lint_staged(repo: Repo, args: Args) -> None:
-    repo.discard(set(repo.status[0]) if args.has("--no-stash") else repo.dirty(), EDIT)
-
-
-COMMIT_VALUES = (
-    "-m -F -C -c -t -S? -u? --message --file --author --date --fixup --squash --trailer --cleanup --reuse-message "
-    "--reedit-message --template"
-)
-MERGE_VALUES = "-m -s -X -F --strategy --strategy-option --onto -x --exec --depth"
-GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with the options that take a value
-    "add": (git_add, ""),
-    "stage": (git_add, ""),
-    "commit": (git_commit, COMMIT_VALUES),
-    "stash": (git_stash, "-m --message"),
-    "reset": (git_reset, ""),
-    "restore": (git_restore, "-s --source"),
-    "checkout": (git_checkout, "-b -B --orphan"),
-    "switch": (git_switch, "-c -C --create --force-create --orphan"),
-    "branch": (git_branch, "-u --set-upstream-to --sort --format"),
-    "update-ref": (git_update_ref, "-m"),
-    "push": (git_push, "-o --push-option --repo"),
-    "clean": (git_clean, "-e --exclude"),
-    "merge": (git_merge, MERGE_VALUES),
-    "pull": (git_pull, MERGE_VALUES),
-    "rebase": (git_rebase, MERGE_VALUES.removeprefix("-m")),
-    "cherry-pick": (git_pick, "-m -X --mainline"),
-    "revert": (git_pick, "-m -X --mainline"),
-    "apply": (git_apply, "-p -C --include --exclude --directory --whitespace"),
-    "am": (git_apply, "-p -C --include --exclude --directory --whitespace"),
-    "mv": (git_mv, ""),
-    "rm": (git_rm, ""),
-    "submodule": (git_submodule, ""),
-    "worktree": (git_worktree, ""),
-    "pr-checkout": (pr_checkout, "-b --branch -R --repo"),
-    "pre-commit": (pre_commit, "-c --config --hook-stage --from-ref --to-ref"),
-    "lint-staged": (lint_staged, ""),
-}
-
-
-def play_git(plan: Plan, open_repo: Callable[[str], Repo | None]) -> None:
-    """An alias or a submodule adds commands to the list, and those are played next."""
-    waiting, plan.git = plan.git[::-1], []
-    while waiting and len(plan.git) < MAX_COMMITS:
-        command = waiting.pop()
-        plan.git.append(command)
-        plan.runs_script(command.cwd)  # git and its hooks may change more files than can be foreseen
-        repo, count = open_repo(command.cwd) if os.path.isdir(command.cwd) else None, len(plan.git)
-        if repo:
-            command.cwd, repo.command = real_path(command.cwd), command
-            play_command(repo, command.words[0], command.words[1:])
-        elif not command.cwd and command.words[0] in ("reset", "checkout", "restore", "clean", "stash"):
-            plan.problems.append(f"the folder in which git {command.words[0]} runs is not known")
-        waiting += reversed(plan.git[count:])
-        del plan.git[count:]
-
-
-def play_command(repo: Repo, verb: str, words: Sequence[str]) -> None:
-    if verb in GIT_COMMANDS:
-        args = Args(words, GIT_COMMANDS[verb][1])
-        args.operands += [UNKNOWN] if args.has("--pathspec-from-file") else []
-        if not args.has("-h --help --dry-run"):
-            GIT_COMMANDS[verb][0](repo, args)
-    elif alias := repo.setting("alias." + verb):
-        in_shell = alias.startswith("!")  # which git runs at the top of the checkout
-        sh = new_shell(repo.plan, repo.checkout.root if in_shell else repo.command.cwd)
-        text = " ".join([alias[1:] if in_shell else "git " + alias, *map(shell_word, words)])
-        if function := re.fullmatch(r"(?s)!\s*(\w+) *\(\) *\{(.*)\} *; *\1", alias):  # the usual way to take arguments
-            text = re.sub(r'"?\$[@*]"?', lambda _: " ".join(map(shell_word, words)), function[2])
-        run_program(sh, ["sh", "-c", text, "git", *words], Output())
-
-
-# ======================================================================================================================
-# Tools: from a tool call to its plan
-# ======================================================================================================================
-
-SHELL, POWERSHELL, PATCH = "shell", "powershell", "patch"
-DELEGATE, DISMISS = "Agent", "TaskStop"  # the tools that start and stop a subagent
-OWN_SERVER = "collision-guard_guard__"
-TOOLS = {
-    "Read": READ, "read_file": READ,
-    "Edit": EDIT, "MultiEdit": EDIT, "NotebookEdit": EDIT, "replace": EDIT,
-    "Write": REPLACE, "write_file": REPLACE,
-    "Delete": REMOVE,
-    "Bash": SHELL, "Monitor": SHELL, "Shell": SHELL, "run_shell_command": SHELL,
-    "PowerShell": POWERSHELL,
-    "apply_patch": PATCH,
-}  # fmt: skip
-# Hooks are not told whether an MCP tool writes. The first of these verbs in its name decides.
-MCP_VERBS = {
-    READ: "read get view open show cat",
-    "": "list search find query retrieve fetch status diff log add comment upload attach post review check validate",
-    REPLACE: "write create put save screenshot overwrite",
-    EDIT: "edit update patch replace insert append reformat format apply modify",
-    CHANGE: "set close merge push transition deploy",  # never a local file
-    REMOVE: "delete remove",
-    MOVE: "move rename",
-    "copy": "copy",
-    SHELL: "execute run start exec",
-}
-PATH_WORDS = ("path", "paths", "file", "files", "filepath", "filename", "source", "destination")
-ID_WORDS = ("id", "ids", "iid", "key", "number")
-MCP_GIT = {  # the git command that a tool of the reference git server stands for, and the argument that it passes on
-    "git_add": ("add", "files"), "git_commit": ("commit", ""), "git_checkout": ("checkout", "branch_name"),
-    "git_reset": ("reset", ""),
-}  # fmt: skip
-
-
-def words_of(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name[:200])]
-
-
-def plan_of(call: Call, settings: Settings, budget: Budget) -> Plan:
-    plan = Plan(settings, budget)
-    try:
-        read_call(call, plan)
-    except (Unchecked, RecursionError) as error:
-        plan.problems.append(str(error))
-        plan.runs_script(call.cwd)
-    return plan
-
-
-def read_call(call: Call, plan: Plan) -> None:
-    kind, given = TOOLS.get(call.tool), call.input
-    if kind in FILE_HOWS:
-        plan.add_file(kind, path_named(call, plan.budget), follow=kind != REMOVE)
-    elif kind:
-        cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir", "cwd") or ".", call.cwd)
-        if call.detached:
-            plan.background, plan.later = True, ONCE
-        sh, command = new_shell(plan, cwd.removesuffix("/.") or cwd), text_in(given, "command")
-        if "TMPDIR" in command and is_sandboxed(call):
-            sh.variables["TMPDIR"] = UNKNOWN  # the sandbox moves it, so what is written there is observed
-        read_command(sh, kind, command)
-    elif (
-        call.tool == "ExitWorktree"
-        and given.get("action") == "remove"
-        and (checkout := checkout_of(real_path(call.cwd)))
-    ):
-        plan.git.append(GitCommand(checkout.root, ["worktree", "remove", "--force", checkout.root]))
-    elif call.tool.startswith("mcp__") and OWN_SERVER not in call.tool:
-        server, _, tool = call.tool[5:].partition("__")
-        read_mcp_call(new_shell(plan, call.cwd), server, tool, given)
-
-
-def is_sandboxed(call: Call) -> bool:
-    checkout = checkout_of(call.cwd)
-    project = f"{checkout.root if checkout else call.cwd}/.claude"
-    paths = settings_folder("claude") + "/settings.json", project + "/settings.json", project + "/settings.local.json"
-    return call.host == "claude" and any('"sandbox"' in read_text(path) for path in paths)
-
-
 def path_named(call: Call, budget: Budget) -> str:
     """Gemini CLI drops a leading `@`, and its `replace` finds a file that is not there by the end of its path."""
     name = from_home(text_in(call.input, "file_path", "notebook_path", "path"))
@@ -3954,99 +1144,6 @@ def path_named(call: Call, budget: Budget) -> str:
     searches = call.tool == "replace" and name and not os.path.lexists(absolute(name, call.cwd))
     found = [path for path in (files_beneath(call.cwd, budget) if searches else ()) if f"/{path}".endswith("/" + name)]
     return absolute(found[0] if len(found) == 1 else name, call.cwd)
-
-
-def predicted(call: Call, old: bytes) -> bytes | None:
-    """What an Edit or a Write will leave in its file."""
-    given = {name: text.encode(errors="replace") for name, text in call.input.items() if isinstance(text, str)}
-    if TOOLS.get(call.tool) == REPLACE:
-        return given.get("content", given.get("file_text"))
-    before, after = given.get("old_string", given.get("old_str")), given.get("new_string", given.get("new_str"))
-    if before is None or after is None:
-        return None
-    if before not in old:  # the hosts match a file with CRLF against text that has none
-        before, after = before.replace(b"\n", b"\r\n"), after.replace(b"\n", b"\r\n")
-    return old.replace(before, after, -1 if call.input.get("replace_all") and before else 1)
-
-
-def read_command(sh: Shell, kind: str, text: str) -> None:
-    if kind == PATCH:
-        read_agent_patch(sh, text)
-        return
-    output = run_powershell(sh, text) if kind == POWERSHELL else run_script(sh, text, Output())
-    for path in output.shows[:MAX_FILES]:
-        sh.plan.add_file(READ, path)
-    for sweep in sh.plan.sweeps:
-        if sweep.how in (REMOVE, MOVE):
-            sh.plan.add(Effect(TOUCH, sweep.path, "worktree:" + sweep.key, WORKTREE))
-
-
-def read_mcp_call(sh: Shell, server: str, tool: str, given: dict[str, Any]) -> None:
-    if tool in MCP_GIT:
-        verb, argument = MCP_GIT[tool]
-        folder = sh.path(text_in(given, "repo_path") or ".")
-        sh.plan.git.append(GitCommand(folder, [verb, *texts_of(given.get(argument))]))
-        return
-    words = words_of(text_in(given, "method")) + words_of(tool)
-    how = mcp_meaning(words, given)
-    sh.cwd = sh.path(text_in(given, "projectPath", "cwd") or ".")
-    query = text_in(given, "query", "sql").lstrip()[:8].lower()
-    paths = local_paths(sh, given)
-    if how == EDIT and text_in(given, "input", "patch").startswith("*** Begin Patch"):
-        read_command(sh, PATCH, text_in(given, "input", "patch"))
-    elif how == SHELL and not query:
-        read_command(sh, SHELL, text_in(given, "command"))
-    elif paths[1:] and how in (MOVE, "copy"):
-        code_does(sh, how, paths)
-    elif paths and how in FILE_HOWS:
-        in_part = given.get("mode") == "append" or how == MOVE or (how == REMOVE and words[-1] in ("lines", "symbol"))
-        for path in paths:
-            sh.does(EDIT if in_part and how != READ else how, path, covers=everything if how == REMOVE else None)
-    elif how not in ("", READ, "copy") and not paths and {"comment", "append"}.isdisjoint(words):
-        writes = query.startswith(("update", "delete", "alter", "drop", "truncate", "replace")) or not query
-        if writes and ("create" not in words or "update" in words):
-            add_remote(sh.plan, server, given)
-
-
-def mcp_meaning(words: list[str], given: dict[str, Any]) -> str:
-    """From the words of a tool's name. Of two verbs joined by "and", or with a `list` at the end, the last decides."""
-    words = words[words.index("and") + 1 :] if "and" in words else words
-    hows = [how for word in words for how, verbs in MCP_VERBS.items() if word in verbs.split()]
-    if (
-        not hows
-        or words[-1] in ("list", "info", "problems", "overview")
-        or True in map(given.get, ("dryRun", "dry_run"))
-    ):
-        return ""
-    if hows[0] == REPLACE and words[-1] in ("directory", "folder"):
-        return ""
-    return READ if words[-1] == "get" else hows[0]
-
-
-def local_paths(sh: Shell, given: dict[str, Any]) -> list[str]:
-    if "repo" in given or "owner" in given:
-        return []
-    paths = []
-    for name in sorted(first(given, 100), key=lambda name: name.startswith(("dest", "new", "target"))):
-        words = words_of(name.replace("pathInProject", "projectFile")) or [""]
-        if name in ("projectPath", "name_path", "entrypoint_path") or words[-1] not in PATH_WORDS:
-            continue
-        here = not {"relative", "project", "filename"}.isdisjoint(words)
-        for path in map(from_home, texts_of(given[name])):
-            if here or is_file_key(path.replace("\\", "/")) or sh.is_folder(os.path.dirname(path) or "."):
-                paths.append(path)
-    return paths
-
-
-def add_remote(plan: Plan, server: str, given: dict[str, Any]) -> None:
-    """The key is the server with the arguments that say which thing is meant. Beside its id, a name is a new title."""
-    kinds = {name: words_of(name) or [""] for name in sorted(first(given, 100)) if not name.startswith("new")}
-    has_id = any(words[-1] in ID_WORDS and words[0] not in ("project", "cloud") for words in kinds.values())
-    naming = (*ID_WORDS, "owner", "repo", "branch", "path", "filepath", *(() if has_id else ("name", "names")))
-    target = ",".join(text for name, words in kinds.items() if words[-1] in naming for text in texts_of(given[name]))
-    if target:
-        key = f"mcp:{server}/{target if len(target) < 200 else target[:150] + checksum(ascii(target).encode())}"
-        plan.add(Effect(CHANGE, key, key, claims=True))
 
 
 # ======================================================================================================================
@@ -4131,7 +1228,7 @@ def unequal_spans(old: Sequence[bytes], new: Sequence[bytes], depth: int = 4) ->
     start = shared_length(old, new)
     end = shared_length(old[start:][::-1], new[start:][::-1])
     old, new = old[start : len(old) - end], new[start : len(new) - end]
-    found = anchors(old, new) if depth and old and new else []
+    found = anchors(old, new) if depth and not set(old).isdisjoint(new) else []
     if not found:
         yield from [(start, start + len(old), start, start + len(new))] if old or new else []
         return
@@ -4478,18 +1575,15 @@ def cut(pieces: list[Piece], side: str, splices: Sequence[Splice]) -> dict[int, 
 
 def placed_differences(pieces: list[Piece], side: str, new: bytes, is_likely: Callable[[Piece], bool]) -> list[Splice]:
     """The differences, each slid to where it splits nobody's block and flips the likeliest pieces."""
-    import bisect
-
     old = text_of(pieces, side)
     splices = differences(old, new)
     starts: list[int] = []
 
     def doubt(splice: Splice) -> tuple[int, int]:
-        around = range(
-            bisect.bisect_left(starts, splice.start, 1) - 1, bisect.bisect(starts, splice.end, 0, len(pieces))
-        )
+        from bisect import bisect, bisect_left
+
         splits = flips = 0
-        for number in around:
+        for number in range(bisect_left(starts, splice.start, 1) - 1, bisect(starts, splice.end, 0, len(pieces))):
             piece, start, end = pieces[number], starts[number], starts[number + 1]
             splits += bool(piece.pending_add()) * ((start < splice.start < end) + (start < splice.end < end))
             taken = min(end, splice.end) - max(start, splice.start)
@@ -7003,11 +4097,13 @@ def record_read(ctx: Context, actor: int, path: str, tick: int, digest: str, gli
         ledger.change(Warned, {"unread": ""}, actor=actor, key=key)
 
 
-def record_shown(ctx: Context, paths: dict[str, str], lines: range | None = None) -> None:
-    """The caller has been shown these files, or these lines of them. It has seen a file up to the first step that
-    changed something elsewhere."""
-    observe(ctx, paths)
-    for file in ctx.ledger.files(paths).values():
+def record_shown(ctx: Context, path: str, lines: range | None) -> None:
+    """The caller has been shown this file, or these lines of it. It has seen the file up to the first step that changed
+    something elsewhere."""
+    plan = Plan(ctx.settings, ctx.budget)
+    plan.add_file(READ, path)
+    observe(ctx, plan.reads)
+    for file in ctx.ledger.files(plan.reads).values():
         view = ctx.ledger.one(View, key=file.key, actor=ctx.me.id) or View()
         weave = load_weave(ctx, file) if lines and file.tick > view.seen else None
         steps = weave.steps_within(lines, view.seen, ctx.me.id) if weave and lines else {}
@@ -7262,6 +4358,3407 @@ def tell_of_stash(ctx: Context, row: Stashed, is_lost: bool) -> None:
             ctx.tell(taker, "stash destroyed", other=writer, commit=commit, loss=loss)
         elif taker.id and ledger.one(Authorship, key=row.key, actor=row.actor):
             ctx.tell(writer, "stash taken", other=taker, commit=commit)
+
+
+# ======================================================================================================================
+# Events: what is done for each one, and the upkeep between them
+# ======================================================================================================================
+
+MAX_VERSIONS = 500 * MB  # of all weaves
+UPKEEP_AFTER = 16 * MB  # of new weaves and of files in which work was hit
+MAX_BRIEFED = 5  # peers, and stopped services
+MAX_CONTEXT = 6000  # characters of notes at a time: Claude Code cuts a longer context short
+
+
+def on_begin(ctx: Context, call: Call) -> Verdict:
+    """The briefing."""
+    ledger, me = ctx.ledger, ctx.me
+    if call.source == "clear" and me.pid:
+        with ledger:
+            for earlier in ctx.find_actors(fate="", pid=me.pid, agent=""):
+                if earlier.id != me.id:
+                    end_actor(ctx, earlier, "ended", heir=me.id)
+    tend_calls(ctx)
+    observe(ctx, look_over(ctx, me.checkout or None))
+    stops = [stop for stop in stopped_services(ctx) if stop.actor != me.id][:MAX_BRIEFED]
+    lines = holdings(ctx) + [
+        worded("service", me, [s.key], ctx.actor(s.actor), why=s.why, ago=ago(s.at, ctx.now)) for s in stops
+    ]
+    with ledger:
+        # Compaction drops earlier notes, so it gets the briefing again. The same event through two doors does not.
+        earlier_briefing = ledger.one(Warned, actor=me.id, key=call.source, reason=BEGIN, mark=me.pid)
+        if earlier_briefing and (call.source != "compact" or earlier_briefing.at > ctx.now - MAX_WAIT):
+            return Verdict()
+        ledger.put(Warned(actor=me.id, key=call.source, reason=BEGIN, mark=me.pid, at=ctx.now))
+        return Verdict(notes=lines + inherit_from_crashed(ctx))
+
+
+def holdings(ctx: Context) -> list[str]:
+    """A line for each of the latest peers that hold something in the caller's project."""
+    me, lines = ctx.me, []
+    project, repository = key_of(me.checkout or me.cwd), repository_of(ctx, me)
+    peers = [actor for actor in present_actors(ctx) if me.id not in (actor.id, actor.parent)]
+    for peer in sorted(peers, key=lambda peer: -peer.at):
+        claims = ctx.ledger.find(Claim, actor=peer.id, until=Between(ctx.now))
+        is_near = repository_of(ctx, peer) == repository
+        claims = [c for c in claims if (is_beneath(c.key, project) if is_file_key(c.key) else c.manual and is_near)]
+        if claims and project:
+            files, why = listed((claim.path for claim in claims), me.cwd, 5), max(claim.why for claim in claims)
+            lines.append(sentence(NOTES["holds"], peer, why, files=files))
+    more = len(lines) - MAX_BRIEFED
+    return lines[:MAX_BRIEFED] + ([sentence(NOTES["more"], count=more)] if more > 0 else [])
+
+
+def repository_of(ctx: Context, actor: Actor) -> str:
+    checkout = ctx.checkout(actor.checkout)
+    return checkout.common if checkout else actor.cwd
+
+
+def inherit_from_crashed(ctx: Context) -> list[str]:
+    """Takes the messages of the sessions that crashed in the caller's folder, and says what they were on."""
+    me, lines = ctx.me, []
+    crashed = ctx.ledger.find(Actor, fate="crashed", agent="", at=Between(ctx.now - DAY))
+    for dead in [actor for actor in crashed if me.cwd in (actor.cwd, actor.origin)][-3:]:
+        ctx.ledger.change(Note, {"actor": me.id}, actor=dead.id, kind="message")
+        dead.fate = ""  # the note itself says that it stopped
+        if paths := [claim.path for claim in ctx.ledger.find(Claim, actor=dead.id)]:
+            lines.append(worded("crashed", me, paths, dead))
+    return lines
+
+
+def stopped_services(ctx: Context) -> list[Authorship]:
+    return ctx.ledger.find(Authorship, newest="at", key=starting("service:"), at=Between(ctx.now - DAY))
+
+
+def on_after(ctx: Context, call: Call) -> Verdict:
+    if TOOLS.get(call.tool) == READ and not call.failed:
+        start, count = (value if type(value) is int else 0 for value in map(call.input.get, ("offset", "limit")))
+        lines = range(start or 1, (start or 1) + (count or MB)) if start or count else None
+        record_shown(ctx, path_named(call, ctx.budget), lines)
+    if opened := ctx.ledger.one(OpenCall, session=call.session, id=call.id or call.fingerprint()):
+        if call.detached and not opened.background:
+            detach(ctx, opened)
+        finish_call(ctx, opened, reported=True, failed=call.failed)
+    name = text_in(call.input, "name", "task_id")[:128]
+    if call.tool == DISMISS and name and not call.failed:  # a subagent that is stopped fires no event of its own
+        end_subagents(ctx, lambda child: child.agent in (name, call.task) or child.nickname == name)
+    elif call.tool == DELEGATE and name and call.task:
+        known = ctx.ledger.one(Actor, session=call.session, agent=call.task)
+        child = known or find_caller(ctx, call, checked_id(call.task))
+        with ctx.ledger:
+            ctx.ledger.update(child, nickname=name)
+    return Verdict()
+
+
+def detach(ctx: Context, opened: OpenCall) -> None:
+    """The host has moved a running command to the background, at its timeout or at the user's key. A file that it has
+    begun to write may go on growing, as a log does."""
+    observe(ctx, look_over(ctx, opened.checkout, opened.actor))  # while it still counts as a script
+    intents = ctx.ledger.find(Intent, call=opened.number, reads=0)
+    begun = [intent for intent in intents if intent.has_changed()]
+    with ctx.ledger:
+        ctx.ledger.update(opened, background=1, unreported=1, script=0)
+        for intent in intents:
+            ctx.ledger.update(intent, later=OFTEN if intent in begun else ONCE)
+
+
+def on_prompt(ctx: Context, call: Call) -> Verdict:
+    """The person may type while a call runs, so a prompt ends none where the end of a batch does that."""
+    if BATCH not in host_row(call.host).events.values():
+        on_batch(ctx, call)
+    for in_quotes, bare in re.findall(r'(?<!\S)@(?:"([^"\n]{1,999})"|(\S{1,999}))', call.prompt)[:SMALL_FOLDER]:
+        # Claude Code shows the model a file that is named as @FILE or @FILE#L10-20, with no Read.
+        name, start, end = re.findall(r"^(.*?)(?:#L(\d{1,7})(?:-(\d{1,7}))?)?[,.;:!?)]*$", in_quotes or bare)[0]
+        if os.path.isfile(path := absolute(from_home(name), call.cwd)):
+            record_shown(ctx, path, range(int(start), int(end or start) + 1) if start else None)
+    return Verdict()
+
+
+def on_batch(ctx: Context, _call: Call) -> Verdict:
+    """The model is about to read everything that its calls were answered."""
+    if unread := ctx.ledger.find(Warned, actor=ctx.me.id, unread=NOT_EMPTY):
+        with ctx.ledger:
+            for row in unread:
+                ctx.ledger.update(row, unread="")
+    finish_calls(ctx, ctx.me)
+    return Verdict()
+
+
+def on_end(ctx: Context, call: Call) -> Verdict:
+    """After /clear, the session that begins next in this process takes over."""
+    if call.event == AGENT_END and not call.agent:
+        return Verdict()
+    finish_calls(ctx, ctx.me)
+    if not (call.source == "clear" and ctx.me.pid):
+        with ctx.ledger:
+            end_actor(ctx, ctx.me, "ended")
+    return Verdict()
+
+
+# The section on checking adds BEFORE.
+EVENTS = {
+    BEGIN: on_begin, PROMPT: on_prompt, AFTER: on_after, BATCH: on_batch, AGENT_END: on_end, END: on_end,
+}  # fmt: skip
+
+
+def watch_own_work(ctx: Context, everything_too: bool) -> None:
+    """Looks for changes to the caller's work. While a script runs there, its end will do that, and see no file half
+    written."""
+    changed = look_over(ctx, None, ctx.me.id, -1 if everything_too else WATCHED)
+    if changed:
+        busy = {call.checkout for call in ctx.ledger.find(OpenCall, script=1) if is_live(ctx, call.actor)}
+        files = ctx.ledger.files(look_over(ctx, None, ctx.me.id)).values()  # all, so that one loss is one note
+        observe(ctx, {file.key: file.path for file in files if file.checkout not in busy})
+
+
+def overlapping(ctx: Context, key: str) -> list[Claim]:
+    """The unexpired claims on this key, above it and beneath it."""
+    ranges = [keys_around(key), keys_under(key)] if has_parts(key) else [[key]]
+    return [claim for keys in ranges for claim in ctx.ledger.find(Claim, key=keys, until=Between(ctx.now))]
+
+
+def blockers(ctx: Context, keys: Iterable[str]) -> list[Claim]:
+    """Live peers' claims there. The files are looked at first, since a claim ends when its work is committed."""
+    keys = list(keys)
+    claims = [claim for key in keys for claim in overlapping(ctx, key) if is_live(ctx, claim.actor)]
+    observe(ctx, {key: file.path for key, file in ctx.ledger.files(claim.key for claim in claims).items()})
+    claims = [claim for key in keys for claim in overlapping(ctx, key)]
+    return [claim for claim in claims if claim.actor not in (ctx.me.id, ctx.me.parent) and is_live(ctx, claim.actor)]
+
+
+def is_free(ctx: Context, denial: Warned) -> bool:
+    """A denial over a live peer's uncommitted lines lasts as long as they do, and any other as long as the claim."""
+    has_lines = any(is_live(ctx, work.actor) for work in ctx.ledger.find(Work, key=denial.key, mark=denial.mark))
+    return not has_lines and not any(is_beneath(denial.key, claim.key) for claim in blockers(ctx, [denial.key]))
+
+
+def notice_endings(ctx: Context) -> None:
+    """Of the caller's claims made by hand, and of the claims that it was denied for."""
+    ledger, me = ctx.ledger, ctx.me
+    lapsed = ledger.find(Claim, actor=me.id, manual=1, until=Between(high=ctx.now))
+    free = [row for row in ledger.find(Warned, most=MAX_NOTES, actor=me.id, waiting=1) if is_free(ctx, row)]
+    if not lapsed and not free:
+        return
+    with ledger:
+        lapsed, free = list(filter(ledger.has, lapsed)), list(filter(ledger.has, free))  # unless another door was first
+        ledger.remove(*lapsed, *free)
+        wanted = [row.path for row in free if not ledger.one(Claim, key=row.key, actor=me.id)]
+        for kind, paths in ("lapsed", [claim.path for claim in lapsed]), ("free", wanted):
+            if paths:
+                ctx.tell(me, kind, paths)
+
+
+def take_notes(ctx: Context, verdict: Verdict) -> None:
+    if not waiting_notes(ctx):
+        return
+    with ctx.ledger:
+        for note in ctx.ledger.find(Note, most=MAX_NOTES, actor=ctx.me.id):
+            if verdict.notes and sum(map(len, verdict.notes)) + len(note.text) > MAX_CONTEXT:
+                break
+            ctx.ledger.remove(note)
+            verdict.notes.append(delivered(note))
+            if note.kind in ALERT_NOTES:
+                verdict.alerts.append(delivered(note).replace("You ", "This session ", 1))
+
+
+def awaits_event(ctx: Context) -> bool:
+    """Whether an actor of the caller's process has a note to hear, a denial to read or a call to finish."""
+    actors = ctx.ledger.find(Actor, most=MAX_VARIABLES, fate="", pid=ctx.me.pid)
+    numbers, find = [actor.id for actor in actors], ctx.ledger.one
+    waiting = find(Note, actor=numbers) or find(Warned, actor=numbers, unread=NOT_EMPTY)
+    return bool(waiting or find(OpenCall, actor=numbers, background=0) or not all(a.batches for a in actors))
+
+
+def mark_quiet(ctx: Context) -> None:
+    """It looks again after marking, so that a process with news, which unmarks after its commit, is not missed."""
+    marker = quiet_marker(ctx, ctx.me)
+    if ctx.me.pid and not os.path.exists(marker) and not awaits_event(ctx):
+        touch(marker)
+        if awaits_event(ctx):
+            remove_file(marker)
+
+
+def upkeep(ctx: Context) -> None:
+    """Once an hour, and after every so many copies, keeps the state folder within its limits."""
+    ledger, now, state = ctx.ledger, ctx.now, ctx.ledger.state()
+    if -MINUTE < now - state.swept < HOUR and state.grown < UPKEEP_AFTER:
+        return
+    # Ages are counted from the sweep before, so that one jump of the clock expires nothing.
+    last = min(state.swept, now)
+    old = Between(high=last - KEEP)
+    with ledger:
+        if ledger.state().swept != state.swept:
+            return
+        ledger.update(state, swept=now, grown=0, paused=min(state.paused, now))
+        ledger.bring_to_present(now)
+        # A stopped subagent's row says whose its lines are, for as long as they are kept.
+        ledger.drop(Actor, fate=["ended", "crashed"], heir=0, at=old)
+        ledger.drop(Actor, at=Between(high=last - KEEP_WORK))
+        ledger.drop(Claim, until=Between(high=last - DAY))
+        ledger.drop(OpenCall, at=Between(high=last - 2 * DAY))
+        for kind in (View, Warned, Note, Authorship, Script, Stashed):
+            ledger.drop(kind, at=old)
+        files, room = sorted(ledger.find(File), key=lambda file: (not file.dirty, -file.until)), MAX_VERSIONS
+        for file in files:
+            room -= file.size
+            if file.until < last or room < 0:
+                drop_file(ctx, file)
+        ledger.drop_orphans()
+    present_actors(ctx)
+    prune_losses(ctx.home, last - KEEP)
+    named = {path for file in files for path in copies_of(ctx, file)}
+    for folder, horizon in ("versions", last - MINUTE), ("quiet", last - KEEP), ("damaged", last - KEEP):
+        for path in {f"{ctx.home}/{folder}/{name}" for name in older_than(f"{ctx.home}/{folder}", horizon)} - named:
+            (remove_folder if folder == "damaged" else remove_file)(path)
+
+
+def is_blind(call: Call, me: Actor) -> bool:
+    """Only the standby door is known to hear from this actor."""
+    return call.door == "standby" and not me.batches
+
+
+def is_last_event(ctx: Context, call: Call) -> bool:
+    """Whether no later event of this tool call is sure to reach the guard. That one does the routine work."""
+    if call.event == BEFORE:
+        return is_blind(call, ctx.me) or (ctx.idle and call.door == "command")
+    return not (call.event == AFTER and call.door == "server" and ctx.me.batches)
+
+
+def handle(ctx: Context, call: Call) -> Verdict:
+    ctx.disk_time = touch(f"{ctx.home}/ran/{call.host} {call.door} {call.event}")
+    ctx.me = find_caller(ctx, call, call.agent)
+    ctx.actors[ctx.me.id] = ctx.me
+    if ctx.me.fate:
+        return Verdict()
+    update_location(ctx, call)
+    verdict = EVENTS[call.event](ctx, call)
+    if verdict.denial or ctx.me.fate or call.event == END:
+        return verdict  # notes wait: a host may drop them beside a denial
+    may_be_last = is_last_event(ctx, call)
+    try:
+        if may_be_last:
+            tend_calls(ctx)
+            watch_own_work(ctx, everything_too=call.event in (BEGIN, PROMPT))
+            tend_stashes(ctx)
+            notice_endings(ctx)
+            upkeep(ctx)
+        if call.hears:
+            take_notes(ctx, verdict)
+        if may_be_last and (call.door, call.host) == ("command", "claude"):
+            mark_quiet(ctx)
+    except (Unchecked, Refusal, OSError) as error:  # notes that were taken are not to be lost with it
+        log_fault(ctx.settings, error)
+    return verdict
+
+
+def with_ledger(
+    settings: Settings, ledger: Ledger, budget: Budget, work: Callable[[Context], T], retries: int = 4
+) -> T:
+    """The work is done again if the ledger was damaged, was being rebuilt meanwhile, or was opened while read-only."""
+    try:
+        ledger.open(budget)
+        return work(Context(settings, ledger, budget))
+    except Exception as error:
+        is_outdated = isinstance(error, sqlite3.Error) and (ledger.has_moved() or "readonly" in str(error))
+        is_outdated = is_outdated or isinstance(error, Outdated)
+        is_damaged = not is_outdated and ledger.is_damaged(error)
+        ledger.close()
+        if not retries or not (is_outdated or is_damaged or "no such table" in str(error)):
+            raise
+    if is_damaged:
+        log(settings, "fault", "the ledger was damaged and has been set aside")
+        ledger.set_aside()
+    return with_ledger(settings, ledger, budget, work, retries - 1)
+
+
+# ======================================================================================================================
+# Hooks: from a payload to a Call, and from a Verdict to a reply
+# ======================================================================================================================
+
+
+def parsed(data: bytes) -> Any:
+    if len(data) > MB and data.count(b"{") + data.count(b"[") > 500_000:  # it would take hundreds of MB
+        raise Unchecked("the payload has too many parts")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        raise Unchecked("the payload is not valid JSON") from None
+
+
+def host_of(payload: dict[str, Any], wired_for: str) -> str:
+    """Other hosts load Claude Code's hooks, so a hook wired for Claude Code must look at who is really calling."""
+    transcript = text_in(payload, "transcript_path").replace("\\", "/")
+    if wired_for != "claude":
+        return wired_for
+    if "conversation_id" in payload or "cursor_version" in payload:
+        return "cursor"
+    if "turn_id" in payload or "/rollout-" in transcript:
+        return "codex"
+    if "/.gemini/" in transcript or text_in(payload, "hook_event_name").startswith(("Before", "After")):
+        return "gemini"
+    return "copilot" if "timestamp" in payload else "claude"
+
+
+def call_from(payload: dict[str, Any], host: str) -> Call | None:
+    name = text_in(payload, "hook_event_name")
+    if name not in HOSTS[host].events:
+        return None
+    cwd = text_in(payload, "cwd") or "".join(texts_of(payload.get("workspace_roots"))[:1])
+    session = checked_id(text_in(payload, "conversation_id", "session_id"))
+    call = Call(host, HOSTS[host].events[name], session, absolute(re.sub("^/(?=.:)", "", cwd) if WINDOWS else cwd, ""))
+    call.agent = text_in(payload, "agent_id") and checked_id(text_in(payload, "agent_id"))
+    call.tool, call.id = text_in(payload, "tool_name")[:300], text_in(payload, "tool_use_id")[:200]
+    call.hears, call.by_person = name in HOSTS[host].hears.split(), name == "PreSkillShellCommand"
+    call.source = text_in(payload, "source", "reason")[:20]
+    call.prompt = text_in(payload, "prompt") if host == "claude" else ""
+    call.failed = name.endswith("Failure")
+    given, response = payload.get("tool_input"), payload.get("tool_response") or payload  # the server gets it flattened
+    if isinstance(given, str) and given.startswith("{"):  # and this as text
+        given = parsed(given.encode("utf-8", "surrogatepass"))
+    call.input = given if isinstance(given, dict) and payload.get("tool_target_is_remote") is not True else {}
+    call.task = text_in(response, "agentId", "task_id")
+    asked = True in (call.input.get("run_in_background"), call.input.get("is_background"))
+    is_moved = bool(text_in(response, "backgroundTaskId", "background_task"))
+    call.detached = call.tool in TOOLS and (asked or is_moved or call.tool == "Monitor")
+    translate(call, payload)
+    return call
+
+
+def translate(call: Call, payload: dict[str, Any]) -> None:
+    """Puts what other hosts spell in their own way into Claude Code's terms."""
+    given, response, context = (payload.get(name) for name in ("tool_input", "tool_response", "mcp_context"))
+    if call.host == "gemini" and isinstance(response, dict):
+        call.failed = bool(response.get("error")) or "\nExit Code: " in text_in(response, "llmContent")
+    if isinstance(context, dict):
+        call.tool = f"mcp__{text_in(context, 'server_name')}__{text_in(context, 'tool_name')}"
+    if isinstance(given, str) and given.lstrip().startswith("*** Begin Patch"):  # Copilot CLI calls it an Edit
+        call.tool, call.input = "apply_patch", {"command": given}
+    if call.host == "cursor":  # whose Write also edits in place, and which does not name an MCP tool's server
+        call.tool = "Edit" if call.tool == "Write" else re.sub("^MCP:", "mcp__cursor__", call.tool)
+    if WINDOWS and call.host != "claude" and TOOLS.get(call.tool) == SHELL:
+        call.tool = "PowerShell"  # their one shell tool runs that there
+
+
+def reply_for(host: str, event_name: str, verdict: Verdict) -> str:
+    """A call that passes gets no permission decision, so the host's own permission rules still apply."""
+    if verdict.denial and host == "gemini":
+        return json.dumps({"decision": "block", "reason": verdict.denial})
+    context = "\n".join(["Collision Guard:", *verdict.notes]) if verdict.notes else ""
+    inner = {
+        "permissionDecision": "deny" if verdict.denial else "",
+        "permissionDecisionReason": verdict.denial,
+        "additionalContext": context or (verdict.denial if host == "codex" else ""),  # Codex may drop a denial's reason
+    }
+    inner = {name: text for name, text in inner.items() if text}
+    outer = {  # one key that Codex does not know would let a denied write through
+        "hookSpecificOutput": inner and {"hookEventName": event_name, **inner},
+        {"cursor": "additional_context", "copilot": "additionalContext"}.get(host, ""): context,
+        "systemMessage": "\n".join(
+            f"Collision Guard: {line}" for line in verdict.alerts if host in ("claude", "gemini")
+        ),
+    }
+    reply = {name: value for name, value in outer.items() if name and value}
+    return json.dumps(reply) if reply or host == "cursor" else ""  # Cursor blocks on a reply that is not JSON
+
+
+def unchecked_alert(call: Call, cause: str) -> list[str]:
+    destructive = r"\bgit\b.{0,99}\b(?:stash|reset|restore|checkout|clean)\b|\brm +-|Remove-Item"
+    is_destructive = re.search(destructive, text_in(call.input, "command"))
+    return [f"A command that may destroy work was not checked in full: {cause}."] if is_destructive else []
+
+
+class Door:
+    """A way in for hook events: the command hook, or the resident server."""
+
+    def __init__(self, name: str, wired_for: str, pid: int) -> None:
+        self.name, self.wired_for, self.pid = name, wired_for, pid
+        self.settings = Settings()
+        self.ledger = Ledger(self.settings.home)
+
+    def answer(self, read: Callable[[], Any]) -> str:
+        """The one error boundary of every hook: whatever goes wrong, the call passes."""
+        budget, host, call = Budget(), "cursor" if "CURSOR_VERSION" in os.environ else self.wired_for, None
+        try:
+            payload = read()
+            if not isinstance(payload, dict):
+                raise Unchecked("the payload is not a JSON object")
+            host = host_of(payload, self.wired_for)
+            verdict = Verdict()
+            if self.settings.mode != "off" and (call := call_from(payload, host)):
+                verdict = with_ledger(self.settings, self.ledger, budget, functools.partial(self.handle, call))
+            return reply_for(host, text_in(payload, "hook_event_name"), verdict)
+        except Exception as error:
+            log_fault(self.settings, error)
+            cause = escaped(
+                str(error) if isinstance(error, (Unchecked, OSError, sqlite3.Error)) else "a fault of its own"
+            )
+            alerts = unchecked_alert(call, cause) if call and call.event == BEFORE else []
+            if call and call.event == BEGIN:
+                alerts = [
+                    f"it cannot work with {escaped(self.settings.home)} ({cause}). Run: {guard_command()} selftest"
+                ]
+            return reply_for(host, "", Verdict(alerts=alerts))
+        finally:
+            if WINDOWS:  # where an open file would block recovery from a killed writer, and setting a damaged one aside
+                self.ledger.close()
+
+    def handle(self, call: Call, ctx: Context) -> Verdict:
+        call.door, call.pid = self.name, self.pid if call.host == "claude" else 0
+        verdict = handle(ctx, call)
+        self.pid = ctx.me.pid if call.pid and not ctx.me.fate else self.pid  # the session's own row knows it best
+        return verdict
+
+
+def claude_pid() -> int:
+    given = os.environ.get("CLAUDE_PID", "")
+    return int(given) if given.isdecimal() and len(given) < 10 else 0
+
+
+def read_payload() -> Any:
+    """As bytes: on Windows, text would come in the local code page. Input past the limit is drained and dropped."""
+    chunks, size, deadline = [], 0, time.monotonic() + 1
+    if sys.platform != "win32":
+        os.set_blocking(0, False)  # a host that never closes the pipe must not hold up its own call
+    while time.monotonic() < deadline:
+        try:
+            chunk = os.read(0, 1 << 16)
+        except BlockingIOError:
+            import select
+
+            select.select([0], [], [], 0.05)
+            continue
+        if not chunk:
+            break
+        size += len(chunk)
+        chunks += [chunk] if size <= MAX_PAYLOAD else []
+    if size > MAX_PAYLOAD:
+        raise Unchecked("the payload is too large")
+    return parsed(b"".join(chunks))
+
+
+def hook(host: str = "claude", door: str = "command") -> None:
+    """Answers one event and ends the process, without the interpreter's clean-up, which takes longer than the check."""
+    try:
+        emit(Door(door, host, claude_pid()).answer(read_payload))
+    finally:
+        os._exit(0)
+
+
+def save_top(path: str, section: str) -> None:
+    """To load this file's bytecode takes a command hook longer than its work does, and no hook needs all of it. So the
+    sections above this one are kept as a program of their own, which answers for as long as the file is unchanged."""
+    import contextlib
+    import marshal
+
+    if not os.access(os.path.dirname(path), os.W_OK):  # it would be compiled in vain at every call
+        return
+    with contextlib.suppress(OSError):
+        answer = f"\nif stamp_of(os.stat(__file__)) == {stamp_of(os.stat(__file__))!r}: hook(sys.argv[2])"
+        top = (read_bytes(__file__) or b"").partition(f"\n# {section}:".encode())[0]
+        replace_file(path, marshal.dumps(compile(top + answer.encode(), __file__, "exec", optimize=2)), 0o644)
+
+
+# ======================================================================================================================
+# Shell: reads a command as bash or zsh would, and runs none of it
+# ======================================================================================================================
+
+# --- Syntax -----------------------------------------------------------------------------------------------------------
+# Text to a tree, and a program's words to its options. It knows no command.
+
+TEXT, VARIABLE, OUTPUT, PIPE = "text", "variable", "output", "pipe"  # the kinds of a word's parts
+TOKEN = (
+    r";;&?|;&|&&|\|\||\|&|&>>?|\d{0,3}(?:<<[<-]?|<[>&]|>[&>|]|[<>](?!\())|[;&|()\n]"
+    r"|[a-z{}!\[\]]{1,8}(?=[ \t\n;&|()]|$)|"
+)
+CLOSERS = (")", "}", ";;", ";;&", ";&", "then", "elif", "else", "fi", "do", "done", "esac")
+
+
+class Node:
+    """`joins[n]` is the operator after `children[n]` in a list."""
+
+    def __init__(self, kind: str, children: Iterable[Node] = (), words: Iterable[Word] = ()) -> None:
+        self.kind, self.children, self.words = kind, list(children), list(words)
+        self.redirects: list[tuple[str, Word]] = []
+        self.joins: list[str] = []
+
+
+class Parser:
+    """Recursive descent in one pass. It forgives a missing keyword, but not a quote that never closes."""
+
+    def __init__(self, text: str, budget: Budget, depth: int = 0) -> None:
+        self.text, self.budget, self.depth, self.at = text, budget, depth, 0
+        self.heredocs: list[tuple[Word, str, bool, bool]] = []  # body to fill, delimiter, strips tabs, expands
+
+    def take(self, pattern: str) -> str:
+        found = re.compile(pattern).match(self.text, self.at)
+        self.at = found.end() if found else self.at
+        return found.group() if found else ""
+
+    def until(self, closer: str) -> str:
+        end = self.text.find(closer, self.at)
+        if end < 0:
+            self.at = len(self.text)
+            raise Unchecked("a quote never closes")
+        text, self.at = self.text[self.at : end], end + len(closer)
+        return text
+
+    def peek(self) -> str:
+        """The operator or possible keyword that comes next, past blanks and a comment."""
+        self.budget.spend()
+        while self.text.startswith((" ", "\t", "\\\n", "#"), self.at):
+            self.take(r"[ \t]+|\\\n|#[^\n]*")
+        token = self.take(TOKEN)
+        self.at -= len(token)
+        return token
+
+    def accept(self, *tokens: str) -> str:
+        token = self.peek()
+        if token not in tokens:
+            return ""
+        self.at += len(token)
+        if token == "\n":
+            self.read_heredocs()
+        return token
+
+    def skip_lines(self) -> None:
+        while self.accept("\n"):
+            pass
+
+    def read_heredocs(self) -> None:
+        waiting, self.heredocs = self.heredocs, []
+        for body, delimiter, strips, expands in waiting:
+            self.budget.spend(len(delimiter) + 20)
+            closer = re.compile("\n" + ("\t*" if strips else "") + re.escape(delimiter[:1000]) + r"(?:\n|\Z)")
+            end = closer.search(self.text, self.at - 1)  # from the line break before the body
+            text = self.text[self.at : end.start() + 1 if end else None]
+            text = re.sub(r"(?m)^\t+", "", text) if strips else text
+            self.at = end.end() if end else len(self.text)
+            body += Parser(text, self.budget, self.depth + 1).in_quotes("") if expands else [(TEXT, text, True)]
+
+    def nested(self, read: Callable[[], T]) -> T:
+        self.depth += 1
+        try:
+            check_depth(self.depth)
+            return read()
+        finally:
+            self.depth -= 1
+
+    def whole(self) -> Node:
+        """A part that cannot be read, such as one in zsh's own syntax, is passed over up to the next separator."""
+        node = Node("list")
+        while self.at < len(self.text):
+            start, count = self.at, len(node.children)
+            try:
+                self.script(node)
+                problem = "not shell syntax" if self.at < len(self.text) else ""
+            except Unchecked as error:
+                problem = str(error)
+            if problem:
+                self.budget.spend(len(node.children) - count + 100)
+                self.at = max(self.at, start + 1)
+                self.take(r"""(?:[^;&|\n'"]|'[^']*'?|"[^"]*"?)*[;&|]*""")
+                node.children.append(Node("unread", words=[[(TEXT, problem, True)]]))
+                node.joins.append(";")
+        return node
+
+    def script(self, node: Node | None = None) -> Node:
+        node = node or Node("list")
+        while True:
+            self.skip_lines()
+            if self.peek() in CLOSERS or self.at >= len(self.text):
+                return node
+            node.children.append(self.pipeline())
+            node.joins.append(self.accept("&&", "||", ";", "&") or ";")
+
+    def block(self, *closers: str) -> Node:
+        node = self.nested(self.script)
+        self.accept(*closers)
+        return node
+
+    def pipeline(self) -> Node:
+        negated = self.accept("!")
+        if self.accept("time"):
+            self.take(r" +-p\b")
+        commands = [self.command()]
+        while self.accept("|", "|&"):
+            self.skip_lines()
+            commands.append(self.command())
+        node = Node("pipe", commands) if len(commands) > 1 else commands[0]
+        return Node("not", [node]) if negated else node
+
+    def command(self) -> Node:
+        opener = self.accept(*COMPOUNDS)
+        node = self.nested(lambda: COMPOUNDS[opener](self, opener)) if opener else Node("simple")
+        while True:
+            token = self.peek()
+            if "<" in token or ">" in token:
+                self.redirect(node, token)
+            elif token == "(" and len(node.words) == 1 and self.take(r"\( *\)"):
+                return self.function_body()
+            elif token == "(":
+                raise Unchecked("not shell syntax")
+            elif opener or token[:1] in (";", "&", "|", ")", "\n") or self.at >= len(self.text):
+                return node
+            else:
+                node.words.append(self.word())
+
+    def redirect(self, node: Node, operator: str) -> None:
+        self.at += len(operator)
+        self.peek()
+        word = self.word()
+        if operator.lstrip("0123456789") in ("<<", "<<-"):
+            delimiter = "".join(value for kind, value, _ in word if kind == TEXT)
+            expands, word = not any(in_quotes for _, _, in_quotes in word), []
+            self.heredocs.append((word, delimiter, operator.endswith("-"), expands))
+        node.redirects.append((operator, word))
+
+    def group(self, opener: str) -> Node:
+        if opener == "(" and self.arithmetic():
+            return Node("group", [Node("list")])
+        return Node("subshell" if opener == "(" else "group", [self.block(")" if opener == "(" else "}")])
+
+    def arithmetic(self) -> bool:
+        """Steps over `(...))` if that is what follows an opening parenthesis."""
+        start = self.at
+        if self.take(r"\(") and self.balanced() and self.take(r"\)"):
+            return True
+        self.at = start
+        return False
+
+    def balanced(self) -> bool:
+        level = 1
+        while level and (passed := self.take(r"[^()]*[()]")):
+            self.budget.spend()
+            level += 1 if passed[-1] == "(" else -1
+        return not level
+
+    def conditional(self, _opener: str) -> Node:
+        children = [self.block("then"), self.block()]
+        while self.accept("elif"):
+            children += [self.block("then"), self.block()]
+        if self.accept("else"):
+            children.append(self.block())
+        self.accept("fi")
+        return Node("if", children)
+
+    def while_loop(self, _opener: str) -> Node:
+        return Node("while", [self.block("do"), self.block("done")])
+
+    def for_loop(self, _opener: str) -> Node:
+        words: list[Word] = [[], [(TEXT, UNKNOWN, True)]]
+        if not (self.accept("(") and self.arithmetic()):
+            words = [self.word()]
+            self.skip_lines()
+            words += self.words() if self.accept("in") else [[(VARIABLE, ("@", "", []), True)]]
+        self.accept(";")
+        self.skip_lines()
+        if not self.accept("do"):
+            raise Unchecked("not shell syntax")
+        return Node("for", [self.block("done")], words)
+
+    def words(self) -> list[Word]:
+        words = []
+        while self.peek()[:1] not in (";", "&", "|", "(", ")", "\n") and (word := self.word()):
+            words.append(word)
+        return words
+
+    def case(self, _opener: str) -> Node:
+        node = Node("case")
+        self.take(r"[^\n]{0,999}?\sin\b")
+        while True:
+            self.skip_lines()
+            if self.accept("esac") or not self.take(r"[^)\n]*\)"):
+                return node
+            node.children.append(self.block(";;", ";;&", ";&"))
+
+    def test(self, _opener: str) -> Node:
+        """In `[[ ]]`, `>` and `&&` are plain words."""
+        words: list[Word] = [[(TEXT, "[[", True)]]
+        while not self.accept("]]") and self.at < len(self.text):
+            words.append(self.word() or [(TEXT, self.take(r"[\s\S]"), True)])
+        return Node("simple", words=words)
+
+    def function(self, _opener: str) -> Node:
+        self.take(r" *[\w:.-]* *(?:\( *\))?")
+        return self.function_body()
+
+    def function_body(self) -> Node:
+        """What is only defined does not run, and a call of it counts as a script."""
+        self.skip_lines()
+        self.nested(self.command)
+        return Node("list")
+
+    def word(self) -> Word:
+        parts: Word = []
+        while True:
+            self.budget.spend()
+            plain = self.take(r"[^ \t\n;&|()<>'\"\\$`]*")
+            if plain:
+                parts.append((TEXT, plain, False))
+            char, following = self.text[self.at : self.at + 1], self.text[self.at + 1 : self.at + 2]
+            if char and char in "'\"\\$`":
+                parts += self.special(False)
+            elif char in ("<", ">") and following == "(":
+                self.at += 2
+                parts.append((PIPE, self.block(")"), True))
+            elif char == "(" and (plain.endswith("=") or (following != ")" and plain.endswith(tuple("!@?*+")))):
+                self.at += 1
+                self.balanced()
+                parts.append((TEXT, UNKNOWN, True))  # an array, or an extended glob
+            else:
+                return parts
+
+    def special(self, in_quotes: bool) -> Word:
+        """Reads what starts at a quote, a backslash, a backtick or a dollar."""
+        char = self.text[self.at]
+        self.at += 1
+        if char == "'":
+            return [(TEXT, self.until("'"), True)]
+        if char == '"':
+            return [(TEXT, "", True), *self.nested(lambda: self.in_quotes('"'))]
+        if char == "$":
+            return self.dollar(in_quotes)
+        if char == "`":
+            inner = re.sub(r"\\([`\\$])", r"\1", self.take(r"[^`\\]*(?:\\[\s\S][^`\\]*)*"))
+            self.until("`")
+            return [(OUTPUT, self.nested(Parser(inner, self.budget, self.depth + 1).whole), in_quotes)]
+        following = self.text[self.at : self.at + 1]
+        self.at += len(following)
+        kept = "\\" if in_quotes and following not in '$`"\\' else ""
+        return [] if following == "\n" else [(TEXT, kept + following, True)]
+
+    def in_quotes(self, closer: str) -> Word:
+        """Up to the closing double quote or, in a heredoc, the end."""
+        parts: Word = []
+        while True:
+            self.budget.spend()
+            parts.append((TEXT, self.take(r'[^"\\$`]*' if closer else r"[^\\$`]*"), True))
+            if self.at >= len(self.text) or self.text[self.at] == closer:
+                self.until(closer)
+                return parts
+            parts += self.special(True)
+
+    def dollar(self, in_quotes: bool) -> Word:
+        if self.take(r"\("):
+            return [(TEXT, UNKNOWN, True) if self.arithmetic() else (OUTPUT, self.block(")"), in_quotes)]
+        if self.take(r"\{"):
+            return [(VARIABLE, self.nested(lambda: self.braced(in_quotes)), in_quotes)]
+        if not in_quotes and self.take("'"):
+            text = unescape(self.take(r"[^'\\]*(?:\\[\s\S][^'\\]*)*"))
+            self.until("'")
+            return [(TEXT, text, True)]
+        name = self.take(r"[A-Za-z_]\w*|[\d@*#?$!-]")
+        return [(VARIABLE, (name, "", []), in_quotes) if name else (TEXT, "$", True)]
+
+    def braced(self, in_quotes: bool) -> tuple[str, str, Word]:
+        """`${name operator word}`"""
+        name = self.take(r"[#!]?\w+(?:\[[^\]}]{0,99}\])?|[@*#?$!-]")
+        operator = self.take(r":?[-=?+]|##?|%%?|//?|[^}$]")
+        parts: Word = []
+        while True:
+            self.budget.spend()
+            parts.append((TEXT, self.take(r'[^}"\\$`]*' if in_quotes else r"[^}'\"\\$`]*"), False))
+            if self.at >= len(self.text) or self.text[self.at] == "}":
+                self.until("}")
+                return name, operator, parts
+            parts += self.special(in_quotes)
+
+
+COMPOUNDS: dict[str, Callable[[Parser, str], Node]] = {
+    "(": Parser.group, "{": Parser.group, "if": Parser.conditional, "while": Parser.while_loop,
+    "until": Parser.while_loop, "for": Parser.for_loop, "select": Parser.for_loop, "case": Parser.case,
+    "[[": Parser.test, "function": Parser.function,
+}  # fmt: skip
+
+
+def unescape(text: str) -> str:
+    """Backslash escapes, as `printf`, `$'...'` and JavaScript share them. A numeric one is not worked out."""
+    plain = {"n": "\n", "t": "\t", "r": "\r", "0": "\n", "\\": "\\", "'": "'", '"': '"'}  # NUL only ever parts a list
+    return re.sub(r"\\(.)", lambda found: plain.get(found[1], UNKNOWN), text)
+
+
+class Args:
+    """Options are named with spaces between: "-o --output". Those in `valued` take a value; one written `-i?` takes
+    only a value that is attached. With `in_order`, the first operand ends the options, as it does for a wrapper."""
+
+    def __init__(self, words: Sequence[str], valued: str = "", in_order: bool = False) -> None:
+        self.options: list[tuple[str, str]] = []
+        self.operands: list[str] = []
+        self.dashes: int | None = None  # how many operands came before `--`
+        takers, rest = valued.split(), iter(words)
+        for word in rest:
+            if word == "--":
+                self.dashes = len(self.operands)
+                self.operands += rest
+            elif word == "-" or not word.startswith("-"):
+                self.operands += [word, *rest] if in_order else [word]
+            elif word.startswith("--") or word in takers:
+                name, equals, value = word.partition("=")
+                self.options.append((name, next(rest, "") if name in takers and not equals else value))
+            else:
+                self.cluster(word, takers, rest)
+        self.names = {name for name, _ in self.options}
+
+    def cluster(self, word: str, takers: list[str], rest: Iterator[str]) -> None:
+        for at, letter in enumerate(word[1:64], 2):
+            name = "-" + letter
+            if name in takers or name + "?" in takers:
+                self.options.append((name, word[at:] or (next(rest, "") if name in takers else "")))
+                return
+            self.options.append((name, ""))
+
+    def values(self, names: str) -> list[str]:
+        wanted = names.split()
+        return [value for name, value in self.options if name in wanted]
+
+    def has(self, names: str) -> bool:
+        return not self.names.isdisjoint(names.split())
+
+    def value(self, names: str, default: str = "") -> str:
+        return (self.values(names) or [default])[-1]
+
+    def operand(self, number: int, default: str = "") -> str:
+        return self.operands[number] if number < len(self.operands) else default
+
+
+# --- Evaluation -------------------------------------------------------------------------------------------------------
+# Walks the tree as a shell would, running nothing. A branch that may be taken counts as taken.
+
+PLACES = ("TMPDIR", "TEMP", "USERPROFILE", "APPDATA", "LOCALAPPDATA")  # the same for the guard as for the shell
+
+
+class Output:
+    """What a command prints, as far as its text tells. Listings are worked out only if something uses them."""
+
+    def __init__(self, text: str | Callable[[], str] = UNKNOWN, ok: bool | None = None) -> None:
+        self.source, self.ok = text, ok
+        self.shows: list[str] = []  # files whose content it displays
+        self.inputs: set[str] = set()  # files that it was made from
+
+    def text(self) -> str:
+        if not isinstance(self.source, str):
+            self.source = self.source()
+        return self.source
+
+
+class Shell:
+    def __init__(self, plan: Plan, cwd: str, programs: dict[str, Program]) -> None:
+        self.plan, self.budget, self.cwd, self.programs = plan, plan.budget, cwd, programs
+        self.variables = {name: os.environ[name] for name in PLACES if os.environ.get(name)}
+        self.variables["HOME"] = os.path.expanduser("~")
+        self.written: dict[str, Output] = {}  # files that this command makes, by path
+        self.made: set[str] = set()  # folders that it makes
+        self.gone: set[str] = set()  # folders that it removes
+        self.inputs: set[str] = set()  # what the words of the present command were made from
+        self.remembered: set[str] = set()  # files whose content the command holds in a variable
+        self.pushed: list[str] = []
+        self.is_zsh = self.globstar = False  # zsh does not split a variable, and its `**` always crosses folders
+        self.is_git_bash = WINDOWS  # whose /tmp is the user's temporary folder, and not C:/tmp
+        self.stopped = ""  # exit, return, break or continue
+        self.depth = 0
+
+    def fork(self) -> Shell:
+        check_depth(self.depth + 1)
+        self.budget.spend(len(self.variables) // 8 + 1)
+        child = object.__new__(Shell)
+        vars(child).update(vars(self), variables=dict(self.variables), depth=self.depth + 1)
+        return child
+
+    def path(self, name: str) -> str:
+        if self.is_git_bash and is_beneath(name, "/tmp"):
+            name = os.environ.get("TEMP", UNKNOWN) + name[4:]
+        return absolute(name, self.cwd).replace("/./", "/")
+
+    def exists(self, name: str) -> bool:
+        return self.path(name) in self.written or os.path.lexists(self.path(name))
+
+    def is_unsure(self) -> bool:
+        """Whether the command so far may have made files that it did not name."""
+        return bool(self.plan.script_folder is not None or self.plan.git or self.made)
+
+    def is_folder(self, name: str) -> bool:
+        path = self.path(name).rstrip("/")
+        return path in self.made or (path not in self.gone and os.path.isdir(self.path(name)))
+
+    def runs_script(self) -> None:
+        self.plan.runs_script(self.cwd)
+
+    def does(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
+        if name and not self.path(name):  # what cannot be named is observed
+            self.runs_script()
+        self.plan.add_file(how, self.path(name), follow, covers)
+
+    def changes(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
+        """For a program that does nothing to a file that is not there."""
+        if self.exists(name) or not self.path(name):
+            self.does(how, name, follow, covers)
+        if covers is everything:
+            self.made.discard(self.path(name).rstrip("/"))
+            self.gone.add(self.path(name).rstrip("/"))
+
+    def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> None:
+        """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved. In
+        the background, output that the text does not tell may keep coming, as a server's log does."""
+        path, later = self.path(name), self.plan.later
+        self.plan.later = OFTEN if later and UNKNOWN in output.text() else later
+        self.does(EDIT if append or path in output.inputs or path in self.remembered else REPLACE, name, follow)
+        self.plan.later = later
+        if append:
+            inputs, output = output.inputs | self.content(name).inputs, Output()
+            self.budget.spend(len(inputs))
+            output.inputs = inputs
+        if path:
+            self.written[path] = output
+
+    def content(self, name: str) -> Output:
+        path = self.path(name)
+        made = self.written.get(path)
+        output = Output(made.text if made else lambda: self.read(path))
+        output.inputs = {path, *(made.inputs if made else ())}
+        return output
+
+    def read(self, path: str) -> str:
+        text = read_text(path)
+        self.budget.spend(len(text) // 64 + 20)
+        return text or UNKNOWN
+
+    def value(self, name: str) -> str:
+        return (self.cwd or UNKNOWN) if name == "PWD" else self.variables.get(name, UNKNOWN)
+
+
+def expand(sh: Shell, word: Word, globs: bool = True) -> list[str]:
+    """The arguments that a word becomes: braces, tilde, substitutions, splitting and globs."""
+    if len(word) == 1 and word[0][0] == TEXT and not any(char in word[0][1] for char in "{~*?["):
+        return [word[0][1]]
+    results: list[str] = []
+    for variant in brace_variants(word):
+        for field in split_fields(sh, variant):
+            text = "".join(piece for piece, _ in field)
+            sh.budget.spend(len(text) // 16 + 1)
+            if globs and UNKNOWN not in text and any(not fixed and re.search(r"[*?[]", p) for p, fixed in field):
+                pattern = "".join(re.sub(r"([*?[])", r"[\1]", piece) if fixed else piece for piece, fixed in field)
+                results += (deep_glob if sh.globstar or sh.is_zsh else glob_paths)(sh, pattern) or [text]
+            else:
+                results.append(text)
+    return results
+
+
+def expand_text(sh: Shell, word: Word) -> str:
+    """A word that stays one piece, as in an assignment or a heredoc."""
+    return "".join(part_value(sh, part) for part in with_home(sh, word))
+
+
+def assign(sh: Shell, word: Word) -> None:
+    if is_assignment(word):
+        name, _, start = word[0][1].partition("=")
+        value = expand_text(sh, [(TEXT, start, False), *word[1:]])
+        sh.variables[name.rstrip("+")] = UNKNOWN if name.endswith("+") else value
+        sh.remembered |= sh.inputs
+
+
+def is_assignment(word: Word) -> bool:
+    if not word or word[0][0] != TEXT or word[0][2] or "=" not in word[0][1]:
+        return False
+    return bool(word[0][1].partition("=")[0].rstrip("+").isidentifier())
+
+
+def with_home(sh: Shell, word: Word) -> Word:
+    if not word or word[0][0] != TEXT or word[0][2] or not word[0][1].startswith("~"):
+        return word
+    user, slash, rest = word[0][1][1:].partition("/")
+    home = UNKNOWN if user else sh.value("HOME")
+    return [(TEXT, home, True), (TEXT, slash + rest, False), *word[1:]]
+
+
+def brace_variants(word: Word) -> list[Word]:
+    """Only the first part that has braces is expanded."""
+    for at, (kind, value, in_quotes) in enumerate(word):
+        if kind == TEXT and not in_quotes and (choices := expand_braces(value)) != [value]:
+            return [[*word[:at], (TEXT, choice, False), *word[at + 1 :]] for choice in choices]
+    return [word]
+
+
+def expand_braces(text: str) -> list[str]:
+    """`a{b,c}`. What a range or a second pair of braces makes is unknown."""
+    found = re.fullmatch(r"([^{}]*)\{([^{},]*,[^{}]*)\}([^{}]*)", text) if len(text) < 4096 else None
+    if found:
+        return [found[1] + choice + found[3] for choice in found[2].split(",")]
+    return [UNKNOWN if "{" in text and ("," in text or ".." in text) else text]
+
+
+def split_fields(sh: Shell, word: Word) -> list[list[tuple[str, bool]]]:
+    """Each field as pieces of text, with whether the piece was quoted."""
+    fields: list[list[tuple[str, bool]]] = [[]]
+    for part in with_home(sh, word):
+        kind, _, in_quotes = part
+        text, is_whole = part_value(sh, part), kind == TEXT or in_quotes or (kind == VARIABLE and sh.is_zsh)
+        for number, value in enumerate([text] if is_whole else re.split(r"[ \t\n]+", text)):
+            if number:
+                fields.append([])
+            if value or in_quotes:
+                fields[-1].append((value, in_quotes or (is_whole and kind != TEXT)))
+    return [field for field in fields if field]
+
+
+def part_value(sh: Shell, part: Part) -> str:
+    kind, value, _ = part
+    if kind == VARIABLE:
+        value = variable_value(sh, *value)
+    elif kind != TEXT:
+        output = run_node(sh.fork(), value, Output())
+        sh.inputs = sh.inputs | output.inputs
+        value = output.text().rstrip("\n") if kind == OUTPUT else UNKNOWN
+    sh.budget.spend(len(value) // 16)
+    return str(value)
+
+
+def variable_value(sh: Shell, name: str, operator: str, word: Word) -> str:
+    """Of the operators in `${name...}`, only a default is worked out."""
+    operand = expand_text(sh, word)
+    if operator.lstrip(":") in ("-", "="):
+        return sh.variables.get(name, UNKNOWN if name in os.environ or name.isdecimal() else "") or operand
+    return sh.value(name) if operator.lstrip(":") in ("", "?") else UNKNOWN
+
+
+def glob_paths(sh: Shell, pattern: str) -> list[str]:
+    """As bash expands it by default: `**` is `*`, and a dot file needs its dot."""
+    found = [""]
+    segments = pattern.split("/")
+    for number, segment in enumerate(segments, 1):
+        slash = "/" if number < len(segments) else ""
+        if not re.search(r"[*?[]", segment):
+            sh.budget.spend(len(found))
+            found = [base + segment + slash for base in found]
+            continue
+        found = [
+            base + entry.name + slash
+            for base in found
+            for entry in entries_of(sh.path(base or "."), sh.budget)
+            if matches(entry.name, segment) and (segment.startswith(".") or not entry.name.startswith("."))
+        ]
+    return [name for name in found if os.path.lexists(sh.path(name))]
+
+
+def deep_glob(sh: Shell, pattern: str) -> list[str]:
+    """A glob as programs expand it, where `**` crosses folders."""
+    folder, deep, rest = pattern.partition("**/")
+    if UNKNOWN in pattern or not deep:
+        return glob_paths(sh, pattern)
+    return [
+        base + name
+        for base in (glob_paths(sh, folder) if folder else [""])
+        for name in files_beneath(sh.path(base or "."), sh.budget)
+        if matches("/" + name, "*/" + rest)
+    ]
+
+
+# Programs that write no file unless their output is redirected. Any other without a row counts as a script.
+HARMLESS = frozenset(
+    "wc diff cmp stat file du df which type whoami id date sleep uname hostname tree jq column comm paste "
+    "od xxd hexdump md5sum sha1sum sha256sum shasum printenv chown rmdir wait ls seq set "
+    "umask ss tac rev fold expr nproc free uptime strings".split()
+)
+
+
+class Run:
+    """One program with its arguments."""
+
+    def __init__(self, words: Sequence[str], stdin: Output) -> None:
+        name = words[0].replace("\\", "/").rpartition("/")[2]
+        self.name = (name.lower() if WINDOWS else name).removesuffix(".exe").removesuffix(".cmd")
+        self.words, self.stdin = list(words[1:]), stdin
+        self.verb = ""  # its subcommand, once that has been taken off the words
+
+
+def run_script(sh: Shell, text: str, stdin: Output) -> Output:
+    check_length(text)
+    return run_node(sh, Parser(text, sh.budget, sh.depth).whole(), stdin)
+
+
+def run_part(sh: Shell, node: Node, stdin: Output) -> Output:
+    """A part that is past a limit costs only itself: it gets half of the time left, and what it found is dropped."""
+    plan, budget = sh.plan, sh.budget
+    effects, sweeps, steps, deadline = len(plan.effects), len(plan.sweeps), budget.steps, budget.deadline
+    budget.deadline -= budget.seconds() / 2
+    try:
+        return run_node(sh, node, stdin)
+    except (Unchecked, RecursionError) as error:
+        plan.effects, plan.sweeps = dict(first(plan.effects.items(), effects)), plan.sweeps[:sweeps]
+        budget.steps = budget.checkpoint = steps
+        plan.problems.append(str(error))
+        sh.runs_script()
+        return Output()
+    finally:
+        budget.deadline = deadline
+
+
+def run_unread(_sh: Shell, node: Node, _stdin: Output) -> Output:
+    raise Unchecked(node.words[0][0][1])
+
+
+def run_node(sh: Shell, node: Node, stdin: Output) -> Output:
+    sh.budget.spend()
+    sh.inputs = set()
+    before = sh.fork() if node.redirects else sh  # targets are opened before the command can change the folder
+    targets = []
+    for operator, word in node.redirects:
+        symbol = operator.lstrip("0123456789")
+        if symbol.startswith("<<"):
+            stdin = Output(expand_text(before, word) + ("\n" if symbol == "<<<" else ""))
+            continue
+        if symbol == "<" and word and word[0][0] == PIPE:
+            stdin = run_node(before.fork(), word[0][1], Output())
+            continue
+        names = expand(before, word)
+        name = names[0] if len(names) == 1 else UNKNOWN
+        if symbol == "<":
+            stdin = shown(sh, [name], stdin, whole=True) if operator in ("<", "0<") else stdin
+        elif symbol != "<&" and not (symbol == ">&" and (name.isdecimal() or name == "-")):
+            targets.append((operator, name))
+    output = FLOW[node.kind](sh, node, stdin)
+    for operator, name in targets:
+        takes_output = operator.lstrip("1&").startswith(">")
+        before.saves(name, output if takes_output else Output(), append=operator.endswith((">>", "<>")))
+        if takes_output:
+            output = Output("", output.ok)
+    return output
+
+
+def joined(outputs: Sequence[Output]) -> Output:
+    if len(outputs) == 1:
+        return outputs[0]
+
+    def text() -> str:
+        size = 0
+        for output in outputs:
+            size += len(output.text())
+            if size > MAX_COMMAND:
+                return UNKNOWN
+        return "".join(output.text() for output in outputs)
+
+    whole = Output(text, outputs[-1].ok if outputs else None)
+    whole.shows = list(dict.fromkeys(path for output in outputs for path in output.shows))
+    whole.inputs = {path for output in outputs for path in output.inputs}
+    return whole
+
+
+def shown(sh: Shell, names: Sequence[str], stdin: Output, whole: bool = False) -> Output:
+    """The output of a program that displays files, or else its input."""
+    sources = [stdin if name == "-" else sh.content(name) for name in names or ["-"]]
+    source = joined(sources)
+    output = Output(source.text if whole else UNKNOWN)
+    output.inputs = set(source.inputs)
+    output.shows = [*source.shows, *(sh.path(name) for name in names if name != "-")]
+    return output
+
+
+def run_maybe(sh: Shell, nodes: Sequence[Node], stdin: Output) -> Output:
+    """Branches of which any may run. What they leave different is unknown afterwards."""
+    forks = [sh.fork() for _ in nodes]
+    output = joined([Output(), *(run_node(fork, node, stdin) for fork, node in zip(forks, nodes)), Output()])
+    for fork in (fork for fork in forks if not fork.stopped):
+        sh.cwd = sh.cwd if fork.cwd == sh.cwd else ""
+        sh.variables.update({name: UNKNOWN for name, v in fork.variables.items() if sh.variables.get(name) != v})
+    return output
+
+
+def run_later(sh: Shell, node: Node, stdin: Output, later: int) -> Output:
+    outer, sh.plan.later = sh.plan.later, later
+    output = run_maybe(sh, [node], stdin)
+    sh.plan.later = outer
+    return output
+
+
+def run_list(sh: Shell, node: Node, stdin: Output) -> Output:
+    outputs: list[Output] = []
+    ok: bool | None = True
+    for before, child, after in zip([";", *node.joins], node.children, node.joins):
+        if sh.stopped:
+            break
+        if (before, ok) in (("&&", False), ("||", True)):
+            continue
+        doubtful = before in ("&&", "||") and ok is None
+        if after == "&":
+            sh.plan.background = True
+            outputs.append(run_later(sh.fork(), child, stdin, max(sh.plan.later, ONCE)))
+        elif doubtful and before == "||":
+            outputs.append(run_maybe(sh, [child], stdin))
+        else:
+            outputs.append((run_node if sh.depth else run_part)(sh, child, stdin))
+        sh.budget.spend()
+        ok = None if doubtful else outputs[-1].ok
+        sh.stopped = "" if doubtful else sh.stopped
+    return joined([*outputs, Output("", ok)])
+
+
+def run_pipe(sh: Shell, node: Node, stdin: Output) -> Output:
+    for child in node.children:
+        stdin = run_node(sh.fork(), child, stdin)
+    return stdin
+
+
+def run_not(sh: Shell, node: Node, stdin: Output) -> Output:
+    output = run_node(sh, node.children[0], stdin)
+    return joined([output, Output("", None if output.ok is None else not output.ok)])
+
+
+def run_if(sh: Shell, node: Node, stdin: Output) -> Output:
+    """The children are a condition and a body in turn, and last perhaps an `else`."""
+    possible = []
+    for condition, body in zip(node.children[::2], node.children[1::2]):
+        ok = run_node(sh, condition, stdin).ok
+        possible += [body] if ok is not False else []
+        if ok:
+            break
+    else:
+        possible.append(node.children[-1] if len(node.children) % 2 else Node("list"))
+    return run_maybe(sh, possible, stdin) if possible[1:] else run_node(sh, possible[0], stdin)
+
+
+def run_rounds(sh: Shell, body: Node, name: str, values: Sequence[str]) -> Output:
+    """A loop that tests its items works on only some of them, and which ones is not worked out."""
+    outputs = []
+    for value in values if len(values) <= MAX_FILES and not has_test(body) else [UNKNOWN]:
+        sh.variables[name] = value
+        outputs.append(run_node(sh, body, Output()))
+    sh.stopped = "" if sh.stopped in ("break", "continue") else sh.stopped
+    return joined(outputs)
+
+
+def has_test(node: Node) -> bool:
+    program = node.words[0][0][1] if node.words and node.words[0] else ""
+    is_test = node.kind in ("if", "case") or program in ("[", "[[", "test", "grep", "break", "continue")
+    return is_test or any(map(has_test, node.children))
+
+
+def run_for(sh: Shell, node: Node, _stdin: Output) -> Output:
+    values = [value for word in node.words[1:] for value in expand(sh, word)]
+    return run_rounds(sh, node.children[0], expand_text(sh, node.words[0]), values)
+
+
+def run_while(sh: Shell, node: Node, stdin: Output) -> Output:
+    """`while read name` runs once for each known line, and any other loop once."""
+    condition, body = node.children
+    run_node(sh, condition, stdin)
+    words = [word[0][1] for child in condition.children[:1] for word in child.words if word and word[0][0] == TEXT]
+    names = Args(words[words.index("read") + 1 :], "-d -n -t -u -p").operands if "read" in words else []
+    if len(names) == 1:
+        return run_rounds(sh, body, names[0], stdin.text().splitlines())
+    return run_later(sh, body, Output(), OFTEN if sh.plan.later else NEVER)
+
+
+def run_simple(sh: Shell, node: Node, stdin: Output) -> Output:
+    words = node.words
+    if words and words[0] and words[0][0][1] in ("export", "local", "declare", "readonly", "typeset"):
+        for word in words[1:]:
+            assign(sh, word)
+        return Output("")
+    count = next((n for n, word in enumerate(words) if not is_assignment(word)), len(words))
+    inner = sh.fork() if 0 < count < len(words) else sh  # `NAME=value program` sets NAME for that program alone
+    for word in words[:count]:
+        assign(inner, word)
+    arguments: list[str] = []
+    for word in words[count:]:
+        arguments += expand(sh, word, globs=not arguments or bool(program_for(sh, Run(arguments[:1], stdin))))
+    inputs = sh.inputs
+    output = run_program(inner, arguments, stdin) if node.words else Output(stdin.text)  # as in `$(< file)`
+    output.inputs |= inputs
+    if inner is not sh and arguments[:1] == ["read"]:  # as in `IFS=, read a b`
+        run_program(sh, arguments, stdin)
+    return output
+
+
+def program_for(sh: Shell, run: Run) -> Program | None:
+    return sh.programs.get(run.name) or sh.programs.get(run.name.partition("@")[0].rstrip("0123456789."))
+
+
+def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
+    if not words:
+        return Output("")
+    sh.budget.spend(len(words))
+    run = Run(words, stdin)
+    if run.name not in ("echo", "printf", "true", "sleep"):  # which are never why a command fails
+        sh.plan.programs += 1
+    program = program_for(sh, run)
+    if program and run.words[-1:] in (["--help"], ["--version"]) and run.name not in ("echo", "printf"):
+        return Output()
+    output = program(sh, run) if program else None
+    if not program and run.name not in HARMLESS:
+        sh.runs_script()
+    if output is None:
+        output = Output()
+        output.inputs = stdin.inputs.union(*(sh.content(word).inputs for word in run.words[:20] if len(word) < 999))
+    return output
+
+
+FLOW: dict[str, Callable[[Shell, Node, Output], Output]] = {
+    "simple": run_simple, "list": run_list, "pipe": run_pipe, "not": run_not, "if": run_if, "for": run_for,
+    "while": run_while, "unread": run_unread,
+    "case": lambda sh, node, stdin: run_program(sh, [UNKNOWN], stdin),  # like any script
+    "group": lambda sh, node, stdin: run_node(sh, node.children[0], stdin),
+    "subshell": lambda sh, node, stdin: run_node(sh.fork(), node.children[0], stdin),
+}  # fmt: skip
+
+
+# --- Builtins ---------------------------------------------------------------------------------------------------------
+# The programs that change the shell's own state, make text, or run other programs.
+
+
+def change_folder(sh: Shell, run: Run) -> Output:
+    name = Args(run.words).operand(0, sh.value("HOME"))
+    if run.name == "popd":
+        name, sh.pushed = (sh.pushed or [UNKNOWN])[-1], sh.pushed[:-1]
+    elif name == "-":
+        name = sh.value("OLDPWD")
+    path = sh.path(name)
+    if path and not sh.is_folder(name) and not (sh.is_unsure() or sh.plan.effects):
+        return Output("", False)  # nothing earlier in the command can have made it
+    if run.name == "pushd":
+        sh.pushed = [*sh.pushed[-MAX_NESTING:], sh.cwd or UNKNOWN]
+    sh.variables["OLDPWD"] = sh.cwd or UNKNOWN
+    sh.cwd = path and absolute(os.path.normpath(path), "")
+    return Output("", True if os.path.isdir(path) else None)
+
+
+def stop_flow(sh: Shell, run: Run) -> Output:
+    sh.stopped = run.name
+    return Output("")
+
+
+def set_variables(sh: Shell, run: Run) -> Output:
+    """`read`, `unset`, `shift` and `shopt`."""
+    if run.name == "shopt" and "globstar" in run.words:
+        sh.globstar = run.words[0] == "-s"
+    sh.variables.update(dict.fromkeys(run.words if run.name != "shift" else "123456789", UNKNOWN))
+    return Output("")
+
+
+def evaluate_test(sh: Shell, run: Run) -> Output:
+    """Only a plain test of a file has a known result, as in `[ -f x ] || make_x`."""
+    found = re.fullmatch(r"(! )?-([efds]) (.*?)(?: ])?", " ".join(run.words)) if len(run.words) < 5 else None
+    if not found or not sh.path(found[3]) or sh.plan.effects or sh.plan.sweeps or sh.is_unsure():
+        return Output("")
+    test = {"e": os.path.exists, "f": os.path.isfile, "d": os.path.isdir, "s": size_of}[found[2]]
+    return Output("", bool(test(sh.path(found[3]))) != bool(found[1]))
+
+
+def echo(_sh: Shell, run: Run) -> Output:
+    flags = run.words[0] if run.words[:1] in (["-n"], ["-e"], ["-ne"], ["-en"]) else ""
+    text = " ".join(run.words[bool(flags) :])
+    return Output((unescape(text) if "e" in flags else text) + ("" if "n" in flags else "\n"), True)
+
+
+def printf(sh: Shell, run: Run) -> Output:
+    """A format with no slot, or with one `%s`."""
+    form, *values = run.words or [""]
+    before, _, after = unescape(form).partition("%s")
+    if form == "-v":
+        return set_variables(sh, run)
+    if "%" in before + after or len(form) * len(values) > MAX_COMMAND:
+        return Output(UNKNOWN, True)
+    return Output("".join(before + value + after for value in values or [""]), True)
+
+
+def name_part(sh: Shell, run: Run) -> Output:
+    """`pwd`, `basename`, `dirname` and `realpath`."""
+    args = Args(run.words)
+    name = args.operand(0, "." if run.name == "pwd" else UNKNOWN).rstrip("/")
+    if UNKNOWN in name or (run.name == "readlink" and not args.has("-f -e -m")):
+        return Output()
+    if run.name == "basename":
+        return Output(os.path.basename(name).removesuffix(args.operand(1)) + "\n")
+    if run.name == "dirname":
+        return Output((os.path.dirname(name) or ".") + "\n")
+    return Output(real_path(sh.path(name)) + "\n" if sh.path(name) else UNKNOWN)
+
+
+def temporary_name(sh: Shell, run: Run) -> Output:
+    """A name of its own under /dev, where nothing is guarded, so that what is written there can be followed."""
+    name = f"/dev/mktemp/{sh.budget.steps}"
+    if Args(run.words).has("-d --directory"):
+        sh.made.add(name)
+    return Output(name + "\n")
+
+
+def run_shell(sh: Shell, run: Run) -> Output | None:
+    """`bash -c TEXT`, `bash < TEXT`, or a script that this same command wrote."""
+    args = Args(run.words, "-o -O --rcfile", in_order=True)
+    if args.has("-n"):
+        return None
+    if args.has("-c"):
+        text, given = args.operand(0), args.operands[1:]
+    else:
+        text, given = script_text(sh, "-" if args.has("-s") else args.operand(0, "-"), run), args.operands
+    if text == UNKNOWN:
+        sh.runs_script()
+        return None
+    inner = sh.fork()
+    inner.variables.update(zip("0123456789", [*given, *[UNKNOWN] * 10]))
+    inner.is_zsh = sh.is_zsh if run.name in ("source", ".") else run.name == "zsh"
+    return run_script(inner, text, Output())
+
+
+def script_text(sh: Shell, name: str, run: Run) -> str:
+    """A script on disk is not part of the command's text: what it writes is noticed afterwards."""
+    return (run.stdin if name == "-" else sh.written.get(sh.path(name), Output())).text()
+
+
+def evaluate_words(sh: Shell, run: Run) -> Output:
+    inner = sh.fork()
+    output = run_script(inner, " ".join(run.words), run.stdin)
+    sh.cwd, sh.variables = inner.cwd, inner.variables
+    return output
+
+
+def wrapper(valued: str = "", skip: int = 0, folder: str = "", unless: str = "") -> Program:
+    """A program that runs another, after `skip` operands of its own."""
+
+    def unwrap(sh: Shell, run: Run) -> Output | None:
+        args = Args(run.words, f"{valued} {folder}", in_order=True)
+        inner, words = sh.fork(), args.operands[skip:]
+        inner.cwd = sh.path(args.value(folder)) if args.has(folder) else sh.cwd
+        if run.name == "mise" and "--" in words:  # the tools to use come first
+            words = words[words.index("--") + 1 :]
+        while words and is_assignment(word := [(TEXT, words[0], False)]):
+            assign(inner, word)
+            del words[0]
+        words = ["sh", *words] if words[:1] == ["-c"] else words
+        return None if args.has(unless) else run_program(inner, words, run.stdin)
+
+    return unwrap
+
+
+def subcommands(rows: dict[str, Program], valued: str = "", folder: str = "") -> Program:
+    """A program whose first operand says what it does. With any other verb it counts as a script."""
+
+    def choose(sh: Shell, run: Run) -> Output | None:
+        args = Args([word for word in run.words if not word.startswith("+")], f"{valued} {folder}", in_order=True)
+        program = next((program for verbs, program in rows.items() if args.operand(0) in verbs.split()), None)
+        inner = sh.fork()
+        inner.cwd = sh.path(args.value(folder)) if args.has(folder) else sh.cwd
+        run.verb, run.words = args.operand(0), args.operands[1:]
+        # A workspace's member is picked by a name that only its manifest knows.
+        if program and not args.has("--filter -F -w --workspace -r"):
+            return program(inner, run)
+        inner.runs_script()
+        return None
+
+    return choose
+
+
+# ======================================================================================================================
+# Programs: what each program that the guard knows would do, given its words
+# ======================================================================================================================
+
+# --- File programs ----------------------------------------------------------------------------------------------------
+# What each kind of program does to the files that it is given.
+
+
+def viewer(valued: str = "") -> Program:
+    def view(sh: Shell, run: Run) -> Output:
+        names = Args(run.words, valued).operands
+        return (not names and pass_processes(sh, run)) or shown(sh, names, run.stdin, whole=run.name == "cat")
+
+    return view
+
+
+def file_tool(
+    how: str, valued: str = "", needs: str = "", unless: str = "", skip: int = 0, output: str = ""
+) -> Program:
+    """Changes its operands after the first `skip`, or else the value of its `output` option."""
+
+    def change(sh: Shell, run: Run) -> None:
+        args = Args(run.words, f"{valued} {output}")
+        if args.has(unless) or (needs and not args.has(needs)):
+            return
+        result = shown(sh, args.operands if output else args.operands[:skip], run.stdin)
+        for name in args.values(output) if output else args.operands[skip:]:
+            if name == "-":
+                continue
+            if how == REPLACE:
+                sh.saves(name, result)
+            else:
+                sh.changes(how, name, follow=how == EDIT)
+
+    return change
+
+
+def tee(sh: Shell, run: Run) -> Output:
+    args = Args(run.words)
+    for name in args.operands:
+        sh.saves(name, run.stdin, append=args.has("-a --append"))
+    return run.stdin
+
+
+def touch_files(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-d -r -t --date --reference")
+    for name in args.operands:
+        if not sh.exists(name) and not args.has("-c --no-create"):
+            sh.saves(name, Output(""), append=True)
+
+
+def make_folders(sh: Shell, run: Run) -> None:
+    for path in map(sh.path, Args(run.words, "-m --mode").operands):
+        sh.budget.spend(len(path) * path.count("/") // 32)
+        sh.made.update([path.rstrip("/"), *folders_above(path)])
+
+
+def remove_files(sh: Shell, run: Run) -> None:
+    args = Args(run.words)
+    deep = args.has("-r -R --recursive") or run.name in ("rimraf", "trash")
+    for name in args.operands:
+        sh.changes(REMOVE, name, follow=name.endswith("/"), covers=everything if deep else None)
+
+
+def shred(sh: Shell, run: Run) -> None:
+    for name in filter(sh.exists, Args(run.words, "-n -s --iterations --size").operands):
+        sh.plan.shreds.append(sh.plan.add_file(REMOVE, sh.path(name)).path)
+
+
+def chmod(sh: Shell, run: Run) -> None:
+    """It harms nobody's lines, so no rule judges it. But the new mode is the caller's to commit."""
+    for path in (real_path(sh.path(name)) for name in run.words[1:SMALL_FOLDER] if os.path.isfile(sh.path(name))):
+        if is_guarded(path, sh.plan.settings):
+            sh.plan.add(Effect(EDIT, path, key_of(path), UNJUDGED))
+
+
+def fill_folder(sh: Shell, origin: str, target: str) -> None:
+    """The files of a small folder are claimed at their new place. A larger one is a sweep."""
+    names = small_folder(origin, sh.budget) if sh.path(target) and is_guarded(sh.path(target), sh.plan.settings) else []
+    for name in names:
+        sh.does(REPLACE, f"{target}/{name}", follow=False)
+    if not names and sh.is_folder(target):
+        sh.does(REPLACE, target, covers=lambda name: os.path.lexists(f"{origin}/{name}"))
+    sh.made.add(sh.path(target).rstrip("/"))
+
+
+def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True) -> None:
+    """Copies, or with MOVE moves, a file or folder to exactly `target`."""
+    origin = sh.path(source)
+    if origin and (origin == sh.path(target) or not (sh.exists(source) or sh.is_unsure())):
+        return
+    if not sh.is_folder(source):
+        sh.saves(target, sh.content(source), follow=follow and how != MOVE)
+    else:
+        fill_folder(sh, origin, target)
+    if how == MOVE:
+        sh.changes(MOVE, source, follow=False, covers=everything)
+        keys = [key_of(real_path(path, follow=False)) for path in (origin, sh.path(target)) if path]
+        if keys[1:] and (keys[1], HELD) in sh.plan.effects:
+            sh.plan.effects[keys[1], HELD].source = keys[0]
+
+
+def into_folder(sh: Shell, source: str, target: str) -> str:
+    inside = target.endswith("/") or sh.is_folder(target)
+    return f"{target.rstrip('/')}/{os.path.basename(source.rstrip('/'))}" if inside else target
+
+
+def copy_files(sh: Shell, run: Run) -> None:
+    """`cp`, `mv`, `install` and `ln`."""
+    valued = "-t --target-directory -S --suffix" + (" -m -o -g --mode --owner --group" if run.name == "install" else "")
+    args = Args(run.words, valued)
+    folder = args.value("-t --target-directory")
+    sources, target = (args.operands, folder + "/") if folder else (args.operands[:-1], "".join(args.operands[-1:]))
+    keeps = (
+        args.has("-n --no-clobber")
+        or (args.has("-i") and not args.has("-f"))
+        or args.value("--update").startswith("none")
+        or (run.name == "ln" and not args.has("-f --force"))
+    )
+    deep = run.name == "mv" or (run.name == "cp" and args.has("-r -R -a --recursive --archive"))
+    exact = args.has("-T --no-target-directory") or (run.name == "ln" and args.has("-n"))
+    for source in sources:
+        goal = target if exact else into_folder(sh, source, target)
+        if keeps and sh.exists(goal):
+            continue
+        if run.name == "ln":
+            sh.does(REPLACE, goal, follow=False)
+        elif deep or not sh.is_folder(source):
+            transfer(sh, MOVE if run.name == "mv" else "copy", source, goal, follow=run.name == "cp")
+
+
+def rsync(sh: Shell, run: Run) -> None:
+    """Which of a folder's files it replaces or deletes is left to be observed."""
+    args = Args(run.words, "-e -f --exclude --include --filter --rsh --exclude-from --files-from")
+    *sources, target = args.operands or [UNKNOWN]
+    if args.names <= {"-a", "-r", "-v", "-z", "-h", "-P", "--delete"} and ":" not in target[2:]:
+        for source in sources if args.has("-a -r") else [name for name in sources if not sh.is_folder(name)]:
+            transfer(sh, "copy", source, target if source.endswith("/") else into_folder(sh, source, target))
+    sh.runs_script()
+
+
+def dd(sh: Shell, run: Run) -> None:
+    given = dict(word.partition("=")[::2] for word in run.words)
+    sh.does(EDIT if "notrunc" in given.get("conv", "") else REPLACE, given.get("of", ""))
+
+
+def sed(sh: Shell, run: Run) -> Output | None:
+    words = list(run.words)
+    for at in reversed(range(1, min(len(words), 20))):  # macOS: `-i ''` and `-i .bak`
+        if re.fullmatch(r"-[a-zA-Z]*i", words[at - 1]) and re.fullmatch(r"|\.\w+", words[at]):
+            words[at : at + 1] = [words[at]] if sh.exists(words[at]) else []
+    args = Args(words, "-e -f -l -i? --expression --file")
+    names = args.operands if args.has("-e --expression -f --file") else args.operands[1:]
+    if re.search(r"[/;{\s\d$]g?w +\S", " " + " ".join(args.values("-e") or args.operands[:1])):  # it may write a file
+        sh.runs_script()
+    if not args.has("-i --in-place"):
+        output = shown(sh, names, run.stdin)
+        output.shows = output.shows if args.has("-n --quiet") else []
+        return output
+    for name in names:
+        sh.changes(EDIT, name, follow=args.has("--follow-symlinks"))
+    return None
+
+
+def perl(sh: Shell, run: Run) -> None:
+    """And ruby, which spells it the same."""
+    args = Args(run.words, "-e -E -i? -I -M? -m? -F? -r -C? -x?", in_order=True)
+    if not args.has("-p -n"):
+        sh.runs_script()
+    if args.has("-i"):
+        for name in args.operands[0 if args.has("-e -E") else 1 :]:
+            sh.changes(EDIT, name, follow=False)
+
+
+def awk(sh: Shell, run: Run) -> Output | None:
+    args = Args(run.words, "-F -v -f -i --include")
+    program, *names = ([""] if args.has("-f") else []) + (args.operands or [""])
+    for arrow, name in re.findall(r'\bprintf?\b[^;{}>\n]{0,200}(>>?) ?"([^"]+)"\s*(?:[;}]|$)', program):
+        sh.does(REPLACE if arrow == ">" else EDIT, name)
+    if "inplace" in args.values("-i --include"):
+        for name in names:
+            sh.changes(EDIT, name)
+    return pass_processes(sh, run)
+
+
+def line_editor(sh: Shell, run: Run) -> None:
+    """`ed`, `ex` and `vim`, when their commands are in sight and one of them writes."""
+    args = Args(run.words, "-c -p -u --cmd")
+    names = [name for name in args.operands if not name.startswith("+")]
+    commands = "\n".join([*args.values("-c"), *(name[1:] for name in args.operands if name.startswith("+"))])
+    if re.search(r"(?m)(?:^|\|) ?:?(?:wq?|x)!?$", f"{commands}\n{run.stdin.text()}"):
+        for name in names:
+            sh.does(EDIT, name)
+
+
+def compress(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-S -T --suffix")
+    suffix = {"g": ".gz", "b": ".bz2"}.get(run.name[0], ".xz")
+    expands = "un" in run.name or args.has("-d --decompress")
+    if args.has("-c --stdout -l --list -t --test"):
+        return
+    for name in args.operands:
+        goal = name.removesuffix(suffix) if expands else name + suffix
+        if args.has("-f --force") or not sh.exists(goal):
+            sh.does(REPLACE, goal)
+            if not args.has("-k --keep"):
+                sh.changes(MOVE, name, follow=False)
+
+
+def stripped(name: str, count: str) -> str:
+    return "/".join(name.split("/")[int(count) if count.isdecimal() and len(count) < 4 else 0 :])
+
+
+def patched_names(patch: str) -> list[str]:
+    """The names in a unified diff's headers, as written."""
+    pairs = re.findall(r"(?m)^--- ([^\t\r\n]+)(?:[\t\r][^\n]*)?\n\+\+\+ ([^\t\r\n]+)", patch)
+    names = [old if new == "/dev/null" else new for old, new in pairs]
+    names += ["a/" + name for name in re.findall(r"(?m)^rename (?:from|to) ([^\r\n]+)", patch)]
+    return [unquote_name(name) for name in names]
+
+
+def unquote_name(name: str) -> str:
+    """Git puts a name with accents in quotes, with octal escapes."""
+    if not name.startswith('"'):
+        return name
+    return os.fsdecode(re.sub(rb"\\([0-3][0-7]{2})", lambda found: bytes([int(found[1], 8)]), os.fsencode(name[1:-1])))
+
+
+def patch(sh: Shell, run: Run) -> None:
+    args = Args(run.words, "-p -i -o -d -r -z -B -F --strip --input --output --directory")
+    if args.has("--dry-run --check -C"):
+        return
+    source = args.value("-i --input") or args.operand(1)
+    count = args.value("-p --strip")
+    names = args.values("-o --output") or args.operands[:1]
+    for name in names or patched_names((sh.content(source) if source else run.stdin).text()):
+        name = name if names else stripped(name, count) if count else os.path.basename(name)
+        sh.does(EDIT, os.path.join(args.value("-d --directory"), name))
+
+
+def read_agent_patch(sh: Shell, text: str) -> None:
+    """The `*** Begin Patch` format of Codex."""
+    hows = {"Add File": REPLACE, "Update File": EDIT, "Delete File": REMOVE, "Move to": REPLACE}
+    previous = ""
+    for verb, name in re.findall(rf"(?m)^[ \t]{{0,99}}\*\*\* ({'|'.join(hows)}): ([^\r\n]+)", text):
+        sh.does(hows[verb], name.strip(), follow=verb != "Delete File")
+        if verb == "Move to":
+            transfer(sh, MOVE, previous, name.strip())
+        previous = name.strip()
+
+
+def tar(sh: Shell, run: Run) -> None:
+    """What an archive unpacks is left to be observed."""
+    words = [("" if word.startswith("-") else "-") + word for word in run.words[:1]] + run.words[1:]
+    args = Args(words, "-f -C -T -X --file --directory --exclude")
+    if args.has("-c --create") and args.value("-f --file", "-") != "-":
+        sh.does(REPLACE, args.value("-f --file"))
+    elif not args.has("-t --list"):
+        sh.runs_script()
+
+
+PYTHON_FILES, SCRIPT_FILES = ".py .pyi .ipynb", ".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte"
+WEB_FILES = SCRIPT_FILES + " .json .jsonc .css .scss .less .html .md .mdx .yaml .yml .graphql"
+FORMATTER_VALUES = (
+    "--config --line-length --target-version --select --ignore --extend-select --exclude --extend-exclude --profile "
+    "--output-format --stdin-filename --stdin-filepath --log-level --ignore-path --ignore-pattern --parser --plugin "
+    "--ext --rule --max-warnings --format --edition --config-path --tab-width --print-width --skip --settings-path "
+    "--max-line-length --manifest-path --package --emit --cache-dir --cache-location "
+)
+CHECK_ONLY = (
+    "-h --check --check-only --diff --stdin-filename --stdin-filepath --stdin --no-fix --fix-dry-run --dry-run "
+)
+
+
+def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = "", default: str = "") -> Program:
+    """Rewrites the files that it is given, and those with its suffixes in the folders that it is given."""
+
+    def rewrite(sh: Shell, run: Run) -> None:
+        args = Args(run.words[: run.words.index("--")] if run.name == "cargo" and "--" in run.words else run.words,
+                    FORMATTER_VALUES + valued)  # fmt: skip
+        checks = args.has(CHECK_ONLY + unless) or "--check" in run.words or "stdout" in args.values("--emit")
+        if (checks and not args.has("--write")) or (needs and not args.has(needs)):
+            return
+        excluded = [*CACHES, *",".join(args.values("--exclude --extend-exclude --skip --ignore-pattern")).split(",")]
+        negated = [operand[1:] for operand in args.operands[:100] if operand.startswith("!")]
+        excluded += negated + [os.path.basename(name) for name in negated if sh.exists(name)]
+        endings = tuple(suffixes.split())
+
+        def covers(name: str) -> bool:
+            return name.endswith(endings) and not matches_any(name, filter(None, excluded))
+
+        crate = os.path.dirname(args.value("--manifest-path"))
+        for operand in args.operands or ([crate] if crate else default.split()):
+            for pattern in expand_braces(operand.removesuffix("/...")):
+                for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
+                    if not matches_any(name, negated):
+                        sh.changes(EDIT, name, covers=covers)
+        sh.runs_script()  # it also rewrites files that the ledger does not know
+
+    return rewrite
+
+
+MANAGER_VALUES = (
+    "--registry --tag --omit --include --loglevel --cache --reporter --store-dir --mode --child-concurrency "
+    "--network-concurrency --network-timeout"
+)
+
+
+def package_manager(manifest: str, locks: str = "", bare: str = "") -> Program:
+    """Edits the nearest manifest and the lock file beside or above it. The verbs in `bare` only install what the lock
+    file says, unless they are given a package."""
+
+    def manage(sh: Shell, run: Run) -> None:
+        folder = "--prefix -C --cwd --dir --directory --project"
+        args = Args(run.words, f"{folder} {MANAGER_VALUES}")
+        start = absolute(os.path.normpath(sh.path(args.value(folder, "."))), "")
+        sh.runs_script()
+        elsewhere = "-g --global --location --no-save --dry-run --filter -w --workspace -p --package --script --check"
+        only_installs = run.verb in bare.split() and not args.operands
+        if only_installs or args.has(elsewhere + (" -F" if run.name == "pnpm" else "")):
+            return
+        if not os.path.isdir(start):  # an earlier part of the command makes it, and may make a manifest there
+            return
+        for names in (manifest, "" if args.has("--frozen --no-package-lock") else locks):
+            paths = (f"{folder}/{name}" for folder in (start, *folders_above(start)) for name in names.split())
+            sh.does(EDIT, next(filter(os.path.isfile, paths), ""))
+
+    return manage
+
+
+# --- List programs ----------------------------------------------------------------------------------------------------
+# Those whose output names files to change or processes to kill.
+
+PROCESSES = "\x01"  # starts a word that stands for the pids that a lookup would print: how it picks them, and by what
+
+
+def find(sh: Shell, run: Run) -> Output:
+    """Start folders, tests that must all hold, and one action. With anything else, what it does is observed."""
+    roots = list(itertools.takewhile(lambda word: not word.startswith(("-", "(", "!")), run.words))
+    count = len(roots)
+    end = next((at for at, word in enumerate(run.words) if word.startswith(("-exec", "-delete", "-print"))), None)
+    tests, action = " ".join(f"{word}\n" for word in run.words[count:end]), run.words[end:] if end is not None else []
+    pattern = r"((?:-not|!)\n )?-(name|path|type|maxdepth)\n (.*)\n ?"
+    command = list(itertools.takewhile(lambda word: word not in (";", "+"), action[1:]))
+    writes = "-delete" in action or any(word.startswith("-exec") for word in action)
+    if writes and not {*HARMLESS, "grep", "cat", "head", "echo"}.issuperset(command[:1] or ["rm"]):
+        sh.runs_script()
+    elif writes:
+        return Output()
+    if re.sub(pattern, "", tests) or action[len(command) + 2 :] or action[:1] == ["-execdir"]:
+        return Output()
+
+    def holds(root: str, name: str) -> bool:
+        facts = {"name": os.path.basename(name), "path": f"{root}/{name}", "type": "f"}
+        too_shallow = [str(depth) for depth in range(name.count("/") + 1)]  # values of -maxdepth that miss it
+        return all(
+            bool(negated) != (matches(facts[test], value) if test in facts else value not in too_shallow)
+            for negated, test, value in re.findall(pattern, tests)
+        )
+
+    def found() -> Iterator[str]:
+        for root in (word.rstrip("/") for word in roots or ["."]):
+            yield from (f"{root}/{name}" for name in files_beneath(sh.path(root), sh.budget) if holds(root, name))
+
+    for path in found() if writes else ():
+        run_program(sh.fork(), substituted(sh, command if action[0] == "-exec" else ["rm", "{}"], "{}", path), Output())
+    return Output(UNKNOWN if writes else lambda: "".join(path + "\n" for path in found()))
+
+
+def substituted(sh: Shell, words: Sequence[str], mark: str, item: str) -> list[str]:
+    sh.budget.spend(sum(len(word) + word.count(mark) * len(item) for word in words) // 16)
+    return [word.replace(mark, item) for word in words]
+
+
+def grep(sh: Shell, run: Run) -> Output | None:
+    """As a filter of `ps`, or with -l and a pattern that is plain text."""
+    args = Args(run.words)
+    pattern, roots = args.operand(0, UNKNOWN), args.operands[1:]
+    if not roots and (of_ps := re.fullmatch(PROCESSES + r"(?:line:(\w*)\n)?", str(run.stdin.source))):
+        if args.has("-v") and UNKNOWN in pattern:  # such as the shell's own pid
+            return run.stdin
+        earlier = bytes.fromhex(of_ps[1] or "").decode().splitlines()
+        condition = ("!" if args.has("-v") else "") + pattern.replace("\\|", "|")
+        return Output(process_word("line", "\n".join([*earlier, condition])))
+    if not args.has("-l") or args.names - {"-l", "-r", "-R", "-F"} or re.search(r"[\0\\^$*+?[|(]", pattern):
+        return pass_processes(sh, run)
+
+    def found() -> Iterator[str]:
+        for root in roots or ["."]:
+            inside = files_beneath(sh.path(root), sh.budget) if run.name == "rg" or args.has("-r -R") else ()
+            yield from [f"{root.rstrip('/')}/{name}" for name in inside] if sh.is_folder(root) else [root]
+
+    return Output(lambda: "".join(name + "\n" for name in found() if pattern in sh.read(sh.path(name))))
+
+
+def xargs(sh: Shell, run: Run) -> Output | None:
+    args = Args(run.words, "-I -i? -n -d -P -L -s -a --max-args --delimiter --max-procs", in_order=True)
+    if args.operand(0, "echo") in ("grep", "rg", "cat", "head", "tail", "echo", *HARMLESS):
+        return None
+    text = UNKNOWN if args.has("-a") or not program_for(sh, Run(args.operands, run.stdin)) else run.stdin.text()
+    items = text.splitlines() if args.has("-I -i -0 --null -d --delimiter") else text.split()
+    if not args.has("-I -i"):
+        return run_program(sh, args.operands + items, Output()) if items else None
+    mark = args.value("-I -i") or "{}"
+    return joined([run_program(sh, substituted(sh, args.operands, mark, item), Output()) for item in items])
+
+
+def sort(sh: Shell, run: Run) -> Output:
+    args = Args(run.words, "-o -k -t -S -T --output")
+    output = shown(sh, args.operands, run.stdin, whole=True)  # the order of a list of files does not matter
+    output.shows = []
+    for name in args.values("-o --output"):
+        sh.saves(name, output)
+    return output
+
+
+def process_word(how: str, value: str) -> str:
+    """It survives word splitting."""
+    return f"{PROCESSES}{how}:{value.encode(errors='replace').hex()}\n" if UNKNOWN not in value else UNKNOWN
+
+
+def pass_processes(_sh: Shell, run: Run) -> Output | None:
+    """A filter such as `awk` or `cut` is taken to pass on the processes that it is given."""
+    return run.stdin if str(run.stdin.source).startswith(PROCESSES) else None
+
+
+def process_picker(valued: str, kills: bool) -> Program:
+    """`pgrep`, `pkill`, `killall`, `lsof`, `fuser` and their kin."""
+
+    def pick(sh: Shell, run: Run) -> Output:
+        args = Args([word for word in run.words if not re.fullmatch(r"-(?:SIG)?[A-Z]{3,}\d?|-\d+", word)], valued)
+        if run.name in ("lsof", "fuser", "kill-port"):
+            ports = re.findall(r"(?<![\w./-])(?:-\w+:|\w*:)?(\d{2,5})\b", " ".join(run.words))
+            targets = [("port", port) for port in ports]
+        elif run.name in ("killall", "pidof"):
+            targets = [("name", f"^{re.escape(name)}$") for name in args.operands]
+        else:  # with a parent, a group or a terminal named, it picks among the caller's own
+            pattern = f"^{args.operand(0)}$" if args.has("-x --exact") else args.operand(0)
+            targets = [] if args.has("-P -g -s -t -F -v") else [("line" if args.has("-f --full") else "name", pattern)]
+        words = "".join(process_word(how, value) for how, value in targets if value)
+        if kills or (run.name == "fuser" and args.has("-k")):
+            kill(sh, Run(["kill", *(word for word in run.words if word in ("-0", "-l")), *words.split()], run.stdin))
+        return Output(words or UNKNOWN)
+
+    return pick
+
+
+def kill(sh: Shell, run: Run) -> None:
+    words = [word for before, word in zip(["", *run.words], run.words) if before not in ("-s", "-n")]
+    for word in words if {"-0", "-l"}.isdisjoint(run.words) and run.words[:2] != ["-s", "0"] else ():
+        for how, value in re.findall(PROCESSES + r"(\w+):((?:[0-9a-f]{2})*)", word):
+            sh.plan.kills.append((how, bytes.fromhex(value).decode()))
+        if re.fullmatch(r"\d{1,9}|-\d{3,9}", word):  # a negative number of some size is a group, not a signal
+            sh.plan.kills.append(("pid", word.lstrip("-")))
+
+
+# --- Inline code ------------------------------------------------------------------------------------------------------
+# The files that a Python or JavaScript snippet names by a literal or a variable. The rest is observed.
+
+# A function's last name, with what it does to its arguments. In Python it counts only when imported from a module.
+CODE_CALLS = {
+    name: how
+    for how, names in {
+        READ: "readFile require",
+        REPLACE: "writeFile createWriteStream truncate",
+        EDIT: "appendFile",
+        REMOVE: "remove unlink rmtree rm",
+        MOVE: "rename renames replace move",
+        "copy": "copy copy2 copyfile copytree copyFile cp",
+    }.items()
+    for name in names.split()
+}
+PATH_METHODS = {"write_text": REPLACE, "write_bytes": REPLACE, "read_text": READ, "read_bytes": READ, "unlink": REMOVE,
+                "rename": MOVE}  # fmt: skip
+
+
+def code_does(sh: Shell, how: str, values: Sequence[object]) -> None:
+    name, other = map(known_text, [*values, None, None][:2])
+    if how == READ:
+        sh.inputs.add(sh.path(name))
+    elif how == REMOVE:
+        sh.changes(REMOVE, name, follow=False, covers=everything)
+    elif how in (MOVE, "copy"):
+        transfer(sh, how, name, other if sh.is_folder(name) else into_folder(sh, name, other))
+    else:
+        sh.saves(name, Output(), append=how == EDIT or sh.path(name) in sh.inputs)
+
+
+class PythonReader:
+    """A value is a text, a list of values, or None for anything else. A path is its text."""
+
+    def __init__(self, sh: Shell, argv: list[str]) -> None:
+        self.sh = sh
+        self.names: dict[str, Any] = {"sys.argv": argv}
+
+    def read(self, code: str) -> None:
+        import ast
+        import warnings
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                tree = ast.parse(code.replace(UNKNOWN, "\ufffd"))
+        except (SyntaxError, ValueError, MemoryError):  # the interpreter would refuse it too
+            return
+        self.value(tree)
+
+    def value(self, node: Any) -> Any:
+        import ast
+
+        self.sh.budget.spend(3)
+        if isinstance(node, ast.Constant):
+            return node.value.replace("\ufffd", UNKNOWN) if isinstance(node.value, str) else node.value
+        if isinstance(node, (ast.Name, ast.Attribute)):
+            return self.names.get(dotted_name(node))
+        if isinstance(node, ast.Call):
+            return self.call(node)
+        if isinstance(node, (ast.Assign, ast.AugAssign, ast.For, ast.If, ast.FunctionDef, ast.ClassDef, ast.Lambda)):
+            return self.bind(node)
+        values = [self.value(child) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr_context)]
+        if isinstance(node, ast.Subscript) and dotted_name(node.value) == "os.environ":
+            return self.sh.value(str(values[1]))
+        if isinstance(node, ast.Subscript) and isinstance(values[0], list) and isinstance(values[1], int):
+            return (values[0][values[1] :] or [None])[0]
+        if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Div)):
+            return (os.path.join if isinstance(node.op, ast.Div) else str.__add__)(*map(known_text, values[::2]))
+        if isinstance(node, ast.JoinedStr) or (isinstance(node, ast.FormattedValue) and not node.format_spec):
+            return "".join(map(known_text, values))
+        return values if isinstance(node, (ast.List, ast.Tuple)) else None
+
+    def bind(self, node: Any) -> Any:
+        """An assignment, a loop, or else code that may not run, after which what it assigns is unknown."""
+        import ast
+
+        if isinstance(node, ast.Assign):
+            targets, values, body = node.targets, [self.value(node.value)], []
+        elif isinstance(node, ast.For):
+            items = self.value(node.iter)
+            targets, values, body = [node.target], items if isinstance(items, list) else [None], node.body
+        else:
+            targets, values, body = [node], [None], []
+        for value in values:
+            for target in targets:
+                stored = (name for name in ast.walk(target) if isinstance(getattr(name, "ctx", None), ast.Store))
+                self.names.update({dotted_name(name): value if name is target else None for name in stored})
+            for statement in body:
+                self.value(statement)
+
+    def call(self, node: Any) -> Any:
+        name = dotted_name(node.func)
+        module, _, last = name.rpartition(".")
+        owner = self.value(node.func.value) if module else None
+        values = [self.value(argument) for argument in node.args]
+        named = {keyword.arg: self.value(keyword.value) for keyword in node.keywords}
+        if isinstance(owner, str) and last in (*PATH_METHODS, "open"):
+            name, values = last, [owner, *values]
+        if name in ("open", "io.open") and (mode := known_text([*values[1:], named.get("mode", "r")][0])) != UNKNOWN:
+            code_does(self.sh, REPLACE if "w" in mode else EDIT if set(mode) & set("a+") else READ, values)
+        elif name in PATH_METHODS:
+            code_does(self.sh, PATH_METHODS[name], values)
+        elif module in ("os", "shutil") and last in CODE_CALLS:
+            code_does(self.sh, CODE_CALLS[last], values)
+        elif name == "fileinput.input" and named.get("inplace"):
+            code_does(self.sh, EDIT, values)
+        elif name == "os.chdir":
+            self.sh.cwd = self.sh.path(known_text((values or [None])[0]))
+        elif name in ("Path", "pathlib.Path", "os.path.join", "str"):
+            return os.path.join(*map(known_text, values or ["."]))
+        return None
+
+
+def dotted_name(node: Any) -> str:
+    return f"{dotted_name(node.value)}.{node.attr}" if hasattr(node, "attr") else getattr(node, "id", "?")
+
+
+def known_text(value: object) -> str:
+    return value if isinstance(value, str) and len(value) <= 4096 else UNKNOWN
+
+
+def read_python(sh: Shell, argv: list[str], code: str) -> None:
+    PythonReader(sh, argv).read(code)
+
+
+def read_javascript(sh: Shell, _argv: list[str], code: str) -> None:
+    """Reads tokens, not grammar: `name = 'literal'` and `writeFileSync(name, ...)` outside any block."""
+    quoted_text = r"""'(?:[^'\\\n]|\\.)*'?|"(?:[^"\\\n]|\\.)*"?|`(?:[^`\\]|\\[\s\S])*`?"""
+    found = re.findall(r"//[^\n]*|/\*(?:[^*]|\*(?!/))*|" + quoted_text + r"|[\w$]+|[=!]=+|=>|\S", code)
+    tokens = [*(token for token in found if not token.startswith(("//", "/*"))), *";;;;;"]
+    names: dict[str, str] = {}
+
+    def value(at: int) -> str:
+        token = tokens[at]
+        if tokens[at : at + 4] == ["path", ".", "join", "("] and ")" in tokens[at : at + 20]:
+            return os.path.join(*map(value, range(at + 4, tokens.index(")", at) + 1, 2)))
+        if not re.match(r"[,);\w]", tokens[at + 1]) or "${" in token:
+            return UNKNOWN
+        return unescape(token[1:-1]) if token[0] in "'\"`" else names.get(token, UNKNOWN)
+
+    depth, calls = 0, []
+    for at, token in enumerate(tokens[:-5]):
+        depth += (token == "{") - (token == "}")
+        is_nodes = token.endswith(("Sync", "File", "Stream", "require"))
+        how = CODE_CALLS.get(token.removesuffix("Sync")) if is_nodes else None
+        if tokens[at + 1] == "=":
+            names[token] = UNKNOWN if depth else value(at + 2)
+        elif token == "chdir":
+            break
+        elif how and tokens[at + 1] == "(" and not depth:
+            calls.append((how, [value(at + 2), value(at + 4)]))
+    for how, values in sorted(calls, key=lambda call: call[0] != READ):  # a read may be an argument of the write
+        code_does(sh, how, values)
+
+
+def interpreter(read: Callable[[Shell, list[str], str], None], inline: str, valued: str) -> Program:
+    def interpret(sh: Shell, run: Run) -> Output | None:
+        split = min([*(at + 2 for at, word in enumerate(run.words) if word in ("-m", "-c")), len(run.words)])
+        args = Args(run.words[:split], f"{inline} {valued}", in_order=True)
+        argv = args.values("-m") + args.operands + run.words[split:]
+        if args.has("-m") or program_for(sh, Run(argv or ["-"], run.stdin)) is own_command:
+            return run_program(sh, argv, run.stdin)
+        code = args.value(inline) if args.has(inline) else script_text(sh, args.operand(0, "-"), run)
+        inner = sh.fork()
+        inner.inputs = set()
+        read(inner, ([run.name] if args.has(inline) else []) + argv, code if len(code) <= MAX_SCRIPT else "")
+        sh.runs_script()
+        output = Output()
+        output.inputs = inner.inputs | run.stdin.inputs
+        return output
+
+    return interpret
+
+
+def own_command(sh: Shell, run: Run) -> None:
+    """The hook does for the command what a sandbox keeps it from doing, and can tell it which subagent ran it."""
+    sh.plan.own_command = [sh.cwd, *run.words]
+
+
+# --- Services ---------------------------------------------------------------------------------------------------------
+# Which ones a command starts or stops.
+
+COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
+SERVICE_VERBS = {
+    verb: how
+    for how, verbs in {
+        STOP: "stop kill down pause unload bootout delete del",
+        START: "start up unpause load bootstrap run",
+        RESTART: "restart try-restart reload-or-restart kickstart",
+    }.items()
+    for verb in verbs.split()
+}
+
+
+def add_service(sh: Shell, verb: str, names: Iterable[str], manager: str = "") -> None:
+    if verb not in SERVICE_VERBS:
+        return
+    for name in names:
+        if name and UNKNOWN not in name and len(name) < 200 and len(sh.plan.effects) < MAX_FILES:
+            key = "service:" + name.removesuffix(".service")
+            effect = Effect(SERVICE_VERBS[verb], key, key, claims=True)
+            effect.program_number, effect.manager = sh.plan.programs, manager
+            sh.plan.add(effect)
+            if effect.how != STOP:  # judged apart, since the same command may stop it again
+                start = sh.plan.add(Effect(TOUCH, key, key, STOPPED))
+                start.others, start.manager = [EVERY_SERVICE] if manager else [], manager
+
+
+def signals_only(args: Args) -> bool:
+    return args.operand(0) == "kill" and not re.search("^$|KILL|TERM|9|15", args.value("-s --signal"))
+
+
+def service_manager(valued: str = "", unless: str = "") -> Program:
+    """`PROGRAM VERB NAME...`"""
+
+    def manage(sh: Shell, run: Run) -> None:
+        args = Args(run.words, valued)
+        verb = args.operand(0)
+        if args.has("--now"):
+            verb = {"disable": "stop", "mask": "stop", "enable": "start"}.get(verb, verb)
+        names = args.values("--name") or args.operands[1:]
+        if run.name == "launchctl":  # a label, a domain and label, or the path of a property list
+            names = [os.path.basename(name).removesuffix(".plist") for name in names[-1:]]
+        verb = "restart" if (run.name, verb) == ("pm2", "reload") else verb
+        if not args.has(unless) and not signals_only(args):
+            add_service(sh, verb, names, run.name if run.name in ("pm2", "supervisorctl") else "")
+
+    return manage
+
+
+def docker(sh: Shell, run: Run) -> None:
+    outer = Args(run.words, "-H -c -l --host --context --config --log-level", in_order=True)
+    words = outer.operands[outer.operands[:1] == ["container"] :]
+    if outer.has("-H --host -c --context") or not {"DOCKER_HOST", "DOCKER_CONTEXT"}.isdisjoint(sh.variables):
+        return
+    if words[:1] == ["compose"]:
+        compose(sh, Run(words, run.stdin))
+        return
+    args = Args(words, "-t -s --time --timeout --signal --name" if words[:1] != ["run"] else "--name")
+    verb = "stop" if args.operand(0) == "rm" and args.has("-f --force") else args.operand(0)
+    if verb != "load" and not signals_only(args):
+        add_service(sh, verb, args.values("--name")[:1] if verb == "run" else args.operands[1:])
+    if verb in ("run", "exec", "cp"):
+        sh.runs_script()
+
+
+def compose(sh: Shell, run: Run) -> None:
+    """The key is PROJECT/SERVICE, or the project alone for all of it: `db` of one project is not `db` of another."""
+    valued = "-f -p --file --project-name --profile --env-file --project-directory --progress --ansi"
+    outer = Args(run.words, valued, in_order=True)
+    args = Args(outer.operands, "-t --timeout --scale --rmi --pull --wait-timeout --exit-code-from --signal")
+    paths = [sh.path(name) for name in (outer.value("--project-directory", "."), *outer.values("-f --file"))]
+    folder, *files = (path and real_path(path) for path in paths)
+    named = outer.value("-p --project-name") or sh.variables.get("COMPOSE_PROJECT_NAME")
+    project = named or compose_project(folder, files)
+    verb = "" if args.operand(0) == "run" or "--dry-run" in run.words else args.operand(0)
+    verb = "stop" if verb == "rm" and args.has("-s --stop") else verb
+    add_service(sh, verb, [f"{project}/{name}" for name in args.operands[1:]] or [project])
+    if args.operand(0) in ("run", "exec"):
+        sh.runs_script()
+
+
+def compose_project(folder: str, files: Sequence[str]) -> str:
+    """The `name:` in its files, or else the name of their folder. Compose looks for them in the folders above, too."""
+    usual = (f"{above}/{name}" for above in (folder, *folders_above(folder)) for name in COMPOSE_FILES)
+    files = files or first(filter(os.path.isfile, usual), 1)
+    names = re.findall(r"""(?m)^\ufeff?name: *["']?([\w-]+|\$)""", "\n".join(map(read_text, files)))
+    named = names[-1].replace("$", UNKNOWN) if names else ""
+    return named or os.path.basename(os.path.dirname(files[0]) if files else folder or UNKNOWN).lower()
+
+
+# --- PowerShell -------------------------------------------------------------------------------------------------------
+# Its words and cmdlets. Any other program is one of the shell's.
+
+POWERSHELL_TOKEN = (
+    r"<#[\s\S]*?(?:#>|\Z)|#[^\n]*|`\r?\n|@'[\s\S]*?(?:\n'@|\Z)|@\"[\s\S]*?(?:\n\"@|\Z)|[\d*]?>>?(?:&\d)?|&&|\|\||@?[({]"
+    r"""|[;|\n)},=&]|(?:'[^']*'?|"(?:[^"`]|`[\s\S])*"?|\$\{\w+\}|`.|(?<=[\w-])=(?=\w)|[^\s;|(){},=&>'"`])+"""
+)
+# Each cmdlet with its aliases: what it does, and the parameters that its first operands stand for.
+CMDLETS = {
+    "get-content gc cat type": (READ, "path"),
+    "set-content sc": (REPLACE, "path value"),
+    "add-content ac": (EDIT, "path value"),
+    "clear-content clc": (REPLACE, "path"),
+    "out-file tee-object tee export-csv epcsv": (REPLACE, "path"),
+    "new-item ni": ("new", "path"),
+    "remove-item ri rm del erase rd rmdir": (REMOVE, "path"),
+    "copy-item cpi cp copy": ("copy", "path destination"),
+    "move-item mi mv move": (MOVE, "path destination"),
+    "rename-item rni ren": ("rename", "path newname"),
+    "set-location sl cd chdir": ("cd", "path"),
+    "push-location pushd": ("pushd", "path"),
+    "pop-location popd": ("popd", ""),
+    "join-path": ("join", "path childpath more"),
+    "test-path": ("test", "path"),
+    "invoke-webrequest iwr invoke-restmethod irm": ("download", "uri"),
+    "stop-service spsv": (STOP, "name"),
+    "start-service sasv": (START, "name"),
+    "restart-service": (RESTART, "name"),
+    "stop-process spps kill": ("kill", "id"),
+}
+SWITCHES = ("recurse", "force", "whatif", "append", "noclobber", "nonewline", "raw", "passthru", "confirm", "verbose",
+            "notypeinformation", "wait", "nowait")  # fmt: skip
+PARAMETERS = ("path", "literalpath", "filepath", "destination", "newname", "name", "value", "itemtype", "encoding",
+              "filter", "include", "exclude", "variable", "outfile", "childpath", "type", "id")  # fmt: skip
+METHOD = "::"  # marks a .NET file method, whose first argument alone is a path
+FILE_METHODS = {"writeall": "set-content", "appendall": "add-content", "readall": "get-content", "delete": "del"}
+
+
+def run_powershell(sh: Shell, text: str) -> Output:
+    """What brackets hold is read as statements, and stands for the value of the last one."""
+    check_length(text)
+    sh.is_git_bash = False
+    shows: list[str] = []
+    piped = Output()
+    statements: list[list[str]] = [[]]
+    for found in re.finditer(POWERSHELL_TOKEN, text + "\n"):
+        token, current = found.group(), statements[-1]
+        sh.budget.spend(2 + len(statements))
+        if token.lstrip("@") in ("(", "{"):
+            method = re.match(r"\[(?:system\.)?io\.file]::(\w+all|delete)", "".join(current[-1:])[:40].lower())
+            current.append(UNKNOWN)
+            statements.append([FILE_METHODS.get(method[1], "?"), METHOD] if method else [])
+        elif token in (";", "|", "\n", "&&", "||", ")", "}"):
+            output = Output() if any(map(is_passed_over, statements[:-1])) else powershell_statement(sh, current, piped)
+            shows += output.shows if token not in ("|", ")") else []
+            piped, statements[-1] = output if token == "|" else Output(), []
+            if token in ")}" and len(statements) > 1:
+                statements.pop()
+                statements[-1][-1] = f"'{output.text()}'" if token == ")" and "'" not in output.text() else UNKNOWN
+        elif not token.startswith(("#", "<#", "`\n", "`\r")):
+            current.append(token)
+        check_depth(len(statements))
+    result = Output()
+    result.shows = shows
+    return result
+
+
+def is_passed_over(opening: list[str]) -> bool:
+    """Whether the block after these tokens does not run."""
+    keyword, in_first = opening[0].lower(), len(opening) == 3
+    return keyword in ("function", "filter") or (keyword == "if" and opening[1:2] == [f"'{not in_first}'"])
+
+
+def powershell_word(sh: Shell, token: str) -> str:
+    def value(found: re.Match[str]) -> str:
+        name = (found[2] or "").strip("{}").lower().removeprefix("env:")
+        known = sh.value(name if name in sh.variables else name.upper())
+        sh.budget.spend(len(known) // 16)
+        return found[1] or (UNKNOWN if found[3] else known)
+
+    def piece(found: re.Match[str]) -> str:
+        text = found.group()
+        if text.startswith("'"):
+            return text[1:-1]
+        variable = r"`(.)|\$(\{\w+\}|(?:env:)?\w*)" + ("()" if text.startswith('"') else r"([.\[])?")
+        return re.sub(variable, value, text.strip('"'))
+
+    if token.startswith("@"):
+        return token[2:-2].strip("\r\n") if token.startswith("@'") else UNKNOWN
+    word = re.sub(r"""'[^']*'|"(?:[^"`]|`.)*"|[^'"]+""", piece, token)
+    sh.budget.spend(len(word) // 16)
+    return expand_text(sh, [(TEXT, word.replace("\\", "/"), False)])
+
+
+def powershell_statement(sh: Shell, tokens: list[str], piped: Output) -> Output:
+    operator = 2 if tokens[1:3] == ["+", "="] else 1
+    if tokens[operator : operator + 1] in (["="], ["in"]) and tokens[0].startswith("$"):
+        value = powershell_pipe(sh, tokens[operator + 1 :], piped).text()
+        sh.variables[tokens[0][1:].lower().removeprefix("env:")] = value if tokens[1] == "=" else UNKNOWN
+        return Output()
+    return powershell_pipe(sh, tokens, piped)
+
+
+def powershell_pipe(sh: Shell, tokens: list[str], piped: Output) -> Output:
+    """One element of a pipeline."""
+    words: list[str] = []
+    targets = []
+    rest = iter(tokens[tokens[:1] == ["&"] :])
+    for token in rest:
+        if not re.fullmatch(r"[\d*]?>>?(&\d)?", token):
+            words.append(powershell_word(sh, token))
+        elif "&" not in token:
+            targets.append((powershell_word(sh, next(rest, UNKNOWN)), token.endswith(">>")))
+    is_value = len(tokens) == 1 and tokens[0][0] in "'\"$@"
+    output = Output(words[0]) if is_value and words else powershell_command(sh, words, piped)
+    for target, appends in targets:
+        sh.saves(target, Output(), append=appends)
+    return Output() if targets else output
+
+
+def powershell_command(sh: Shell, words: list[str], piped: Output) -> Output:
+    name, rest = "".join(words[:1]).lower(), words[1:]
+    row = next((row for names, row in CMDLETS.items() if name in names.split()), None)
+    if name in ("-not", "!"):
+        return Output({"True": "False", "False": "True"}.get("".join(rest), UNKNOWN))
+    if name in ("select-object", "select", "out-string"):
+        return piped
+    if name == "sc" and "".join(rest[:1]) in ("query", "start", "stop", "config"):  # sc.exe, from PowerShell 6 on
+        add_service(sh, rest[0], [word.lower() for word in rest[1:2]])
+    elif row:
+        sh.plan.programs += 1
+        return run_cmdlet(sh, row[0], cmdlet_parameters(rest[1:2] if rest[:1] == [METHOD] else rest, row[1].split()))
+    elif name not in ("", "sort", "sleep", "echo", "ls", "if", "foreach", "try"):  # there, these are not programs
+        run_program(sh, [word for word in words if word not in (",", "=")], piped)
+    return Output()
+
+
+def cmdlet_parameters(words: list[str], positions: list[str]) -> dict[str, list[str]]:
+    """A parameter may be shortened, and a comma adds to the value before it."""
+    given: dict[str, list[str]] = {}
+    operands: list[list[str]] = []
+    current: list[str] = []
+    wants_value = False
+    for word in words:
+        if word.startswith("-"):
+            short, _, value = word[1:].partition(":")
+            name = next((name for name in PARAMETERS + SWITCHES if name.startswith(short.lower())), short)
+            current = given.setdefault(name.replace("filepath", "path"), [value] if value else [])
+            wants_value = name not in SWITCHES and not value
+        elif word == ",":
+            wants_value = True
+        elif wants_value:
+            current.append(word)
+            wants_value = False
+        else:
+            current = [word]
+            operands.append(current)
+    free = [name for name in positions if name not in given and not (name == "path" and "literalpath" in given)]
+    return {**dict(zip(free, operands)), **given}
+
+
+def run_cmdlet(sh: Shell, how: str, given: dict[str, list[str]]) -> Output:
+    if not {"whatif", "noclobber", "variable"}.isdisjoint(given):
+        return Output()
+    paths = given.get(
+        "path", [UNKNOWN] if how in (REMOVE, MOVE, "copy", "rename") else []
+    )  # which then come from a pipe
+    paths = paths if {"filter", "include", "exclude"}.isdisjoint(given) else [UNKNOWN]
+    if len(paths) + len(given.get("literalpath", [])) > MAX_FILES:
+        raise Unchecked(f"more than {MAX_FILES} files")
+    if how == "join":
+        return Output("/".join(paths[:1] + given.get("childpath", [UNKNOWN])[:1] + given.get("more", [])))
+    names = given.get("literalpath") or [name for path in paths for name in glob_paths(sh, path) or [path]]
+    if how == "test":
+        return Output(str(sh.exists(names[0])) if len(names) == 1 and sh.path(names[0]) else UNKNOWN)
+    if how == READ:
+        sh.remembered.update(map(sh.path, names))
+        return shown(sh, names, Output())
+    if how in (STOP, START, RESTART):
+        add_service(sh, how, [name.lower() for name in given.get("name", [])])
+    elif how in ("cd", "pushd", "popd"):
+        change_folder(sh, Run([how, *names], Output()))
+    elif how == "kill":
+        kill(sh, Run([how, *given.get("id", [])], Output()))
+    elif how == "download":
+        sh.does(REPLACE, "".join(given.get("outfile", [])))
+    else:
+        for name in names or (["."] if how == "new" else []):
+            change_item(sh, how, name, given)
+    return Output()
+
+
+def change_item(sh: Shell, how: str, name: str, given: dict[str, list[str]]) -> None:
+    target = (given.get("destination") or given.get("newname") or ["."])[0]
+    if how in (REPLACE, EDIT):
+        sh.saves(name, Output(), append=how == EDIT or "append" in given)
+    elif how == REMOVE:
+        sh.changes(REMOVE, name, follow=False, covers=everything if "recurse" in given else None)
+    elif how == "new":
+        name = os.path.join(name, *given.get("name", []))
+        if "".join(given.get("itemtype", []) + given.get("type", [])).lower().startswith("d"):
+            sh.made.add(sh.path(name))
+        elif "force" in given or not sh.exists(name):
+            sh.saves(name, Output())
+    else:
+        goal = os.path.join(os.path.dirname(name), target) if how == "rename" else into_folder(sh, name, target)
+        if how == "copy" or (how == MOVE and "force" in given) or not sh.exists(goal):
+            transfer(sh, "copy" if how == "copy" else MOVE, name, goal)
+
+
+def windows_shell(sh: Shell, run: Run) -> Output | None:
+    """`powershell -Command TEXT` and `cmd /c TEXT`. Without their switches, cmd's file commands are aliases here."""
+    at = next((at for at, word in enumerate(run.words) if word.lower() in ("-c", "-command", "/c", "//c")), None)
+    text = " ".join(run.words[at + 1 :]) if at is not None else UNKNOWN
+    if run.name == "cmd":
+        text = re.sub(r"(?i) //?[a-z]\b(?!/)", "", re.sub(r"(?i) //?s\b(?!/)", " -Recurse", text))
+        text = re.sub(r"(?i)^move ", "move -Force ", text)
+    sh.runs_script()
+    return None if UNKNOWN in text else run_powershell(sh.fork(), text)
+
+
+# --- Program table ----------------------------------------------------------------------------------------------------
+# Every program that the guard knows.
+
+REVISION = UNKNOWN + "revision:"  # starts a word that stands for a commit's id: unknown as text, but git can be asked
+GIT_QUESTIONS = (  # subcommands that change no file and take no commit off a branch
+    "status log show diff grep blame fetch remote tag config reflog rev-parse rev-list ls-files ls-tree ls-remote "
+    "cat-file describe shortlog merge-base show-ref for-each-ref check-ignore diff-tree archive"
+).split()
+
+
+def git(sh: Shell, run: Run) -> Output | None:
+    """Only lists the command. The section on git commands asks git about it once the whole call has been read."""
+    args = Args(run.words, "-C -c --git-dir --work-tree --namespace", in_order=True)
+    inner, verb, words = sh.fork(), args.operand(0), args.operands[1:]
+    for folder in args.values("-C"):
+        inner.cwd = inner.path(folder)
+    if args.has("--git-dir --work-tree") or not {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"}.isdisjoint(sh.variables):
+        inner.cwd = ""
+    if verb in ("diff", "log", "show", "archive"):
+        for name in Args(words, "--output -o").values("--output -o"):
+            inner.does(REPLACE, name)
+    if answer := git_answer(inner, " ".join(args.operands)):
+        return Output(answer)
+    sh.plan.adds_refs = sh.plan.adds_refs or verb in ("fetch", "pull", "remote", "branch", "tag")
+    if verb and verb not in GIT_QUESTIONS:
+        no_hooks = ["core.hooksPath=" + os.devnull] if sh.variables.get("HUSKY") == "0" else []
+        command = GitCommand(inner.cwd, args.operands, args.values("-c") + no_hooks)
+        command.follows_writes = bool(sh.plan.effects or sh.plan.sweeps) or sh.plan.script_folder is not None
+        if verb in ("apply", "am"):
+            files = [inner.content(word) for word in words if not word.startswith("-")]
+            command.patches = joined(files or [run.stdin]).text()
+        sh.plan.git.append(command)
+    return None
+
+
+def git_answer(sh: Shell, question: str) -> str:
+    """What the questions print that agents put inside other commands, as in `git reset $(git merge-base HEAD main)`."""
+    if question in ("rev-parse --show-toplevel", "branch --show-current", "rev-parse --abbrev-ref HEAD"):
+        checkout = checkout_of(real_path(sh.cwd or "/"))
+        if not checkout or question.endswith("toplevel"):
+            return checkout.root if checkout else UNKNOWN
+        may_have_switched = any(command.words[0] in ("checkout", "switch") for command in sh.plan.git)
+        return UNKNOWN if may_have_switched else checkout.branch()
+    found = re.fullmatch(r"rev-parse ([^-\s]\S*)|merge-base ([^-\s]\S*) ([^-\s]\S*)", question)
+    return REVISION + (found[1] or f"{found[2]}...{found[3]}") if found else ""
+
+
+def as_git(*words: str) -> Program:
+    """A program that the git rules judge as if it were this subcommand."""
+
+    def listed_as_git(sh: Shell, run: Run) -> None:
+        sh.plan.git.append(GitCommand(sh.cwd, [*words, *run.words]))
+        sh.runs_script()
+
+    return listed_as_git
+
+
+def run_verb(sh: Shell, run: Run) -> Output:
+    """As in `yarn prettier`, where the verb is the program."""
+    return run_program(sh, [run.verb, *run.words], run.stdin)
+
+
+@functools.cache
+def program_table() -> dict[str, Program]:
+    runner = wrapper(
+        "-n -p --package --with --python --from --project --group --extra --env-file", folder="--directory"
+    )
+    node_locks = "package-lock.json pnpm-lock.yaml yarn.lock bun.lock bun.lockb"
+    rows: dict[str, Program] = {
+        # The shell's own
+        "cd pushd popd": change_folder,
+        "exit return break continue": stop_flow,
+        "read unset shift shopt mapfile readarray": set_variables,
+        "test [ [[": evaluate_test,
+        "true :": lambda sh, run: Output("", True),
+        "false": lambda sh, run: Output("", False),
+        "echo": echo,
+        "printf": printf,
+        "pwd basename dirname realpath readlink": name_part,
+        "mktemp": temporary_name,
+        "eval": evaluate_words,
+        "bash sh zsh dash ksh source .": run_shell,
+        "powershell pwsh cmd": windows_shell,
+        # Wrappers
+        "env": wrapper("-u --unset", folder="-C --chdir"),
+        "sudo doas": wrapper("-u -g -h -p -C --user", folder="-D --chdir", unless="-l -v"),
+        "timeout gtimeout": wrapper("-s -k --signal --kill-after", skip=1),
+        "flock": wrapper("-w -E --timeout", skip=1),
+        "command": wrapper(unless="-v -V"),
+        "builtin exec nohup time setsid caffeinate busybox": wrapper("-a -f -o"),
+        "nice ionice stdbuf": wrapper("-n -c -i -o -e"),
+        "npx bunx uvx pnpx": runner,
+        "rtk": lambda sh, run: wrapper(skip=run.words[:1] in (["proxy"], ["err"], ["test"]))(sh, run),
+        "mise": subcommands({"exec x": wrapper(folder="-C --cd")}, folder="-C --cd"),
+        "direnv": subcommands({"exec": wrapper(skip=1)}),
+        "pipenv pdm hatch pipx rye conda": subcommands({"run": runner}),
+        "xargs": xargs,
+        # Package managers
+        "npm pnpm yarn bun": subcommands({
+            "exec dlx x": runner,
+            "prettier eslint biome lint-staged": run_verb,
+            "add install i version": package_manager("package.json", node_locks, bare="install i version"),
+            "remove rm uninstall un update up upgrade": package_manager("package.json", node_locks),
+        }, "--filter -F -w --workspace", folder="-C --prefix --cwd --dir"),
+        "uv": subcommands({
+            "run": runner, "tool": subcommands({"run": runner}),
+            "add remove": package_manager("pyproject.toml", "uv.lock"), "lock": package_manager("", "uv.lock"),
+        }, folder="--directory --project"),
+        "poetry": subcommands({
+            "run": runner,
+            "add remove": package_manager("pyproject.toml", "poetry.lock"),
+            "update lock": package_manager("", "poetry.lock"),
+        }, folder="-C --directory"),
+        "bundle": subcommands({
+            "exec": runner,
+            "add remove": package_manager("Gemfile", "Gemfile.lock"), "update": package_manager("", "Gemfile.lock"),
+        }),
+        # Reading and listing
+        "cat less more bat": viewer(),
+        "head tail": viewer("-n -c --lines --bytes"),
+        "nl": viewer("-b -n -s -w -v -i"),
+        "find": find,
+        "cut tr": pass_processes,
+        "grep egrep rg": grep,
+        # Writing
+        "tee sponge": tee,
+        "touch": touch_files,
+        "mkdir": make_folders,
+        "rm unlink rimraf trash": remove_files,
+        "cp mv install ln": copy_files,
+        "rsync": rsync,
+        "dd": dd,
+        "sort": sort,
+        "truncate": file_tool(REPLACE, "-s -r --size --reference"),
+        "shred": shred,
+        "chmod": chmod,
+        "uniq": file_tool(REPLACE, "-f -s -w", skip=1),
+        "json.tool": file_tool(REPLACE, "--indent", skip=1),
+        "curl iconv pandoc shuf": file_tool(REPLACE, "-H -X -d", output="-o --output"),
+        "wget": file_tool(REPLACE, output="-O --output-document"),
+        "dos2unix unix2dos": file_tool(EDIT, unless="-n -i --info"),
+        "yq": file_tool(EDIT, needs="-i --inplace --in-place", skip=1),
+        "sd": file_tool(EDIT, "-f -n", unless="-p --preview", skip=2),
+        "sed gsed": sed,
+        "perl ruby": perl,
+        "awk gawk mawk": awk,
+        "ed ex vi vim nvim": line_editor,
+        "gzip gunzip bzip2 bunzip2 xz unxz": compress,
+        "tar": tar,
+        "zip": lambda sh, run: sh.does(EDIT, Args(run.words, "-x -i").operand(0).removeprefix("-")),
+        "patch": patch,
+        "apply_patch": lambda sh, run: read_agent_patch(sh, "".join(run.words) or run.stdin.text()),
+        "python py pypy": interpreter(read_python, "-c", "-m -W -X"),
+        "node nodejs tsx": interpreter(read_javascript, "-e -p --eval --print", "-r --require --import --input-type"),
+        # Formatters and fixers
+        "ruff": subcommands({
+            "format": formatter(PYTHON_FILES, default="."),
+            "check": formatter(PYTHON_FILES, needs="--fix --fix-only --add-noqa", default="."),
+        }, "--config"),
+        "black": formatter(PYTHON_FILES, unless="-c --code", valued="-l -t"),
+        "isort": formatter(PYTHON_FILES, unless="-c -d --stdout --df", valued="-l -w -p -s"),
+        "autopep8 yapf autoflake docformatter": formatter(PYTHON_FILES, needs="-i --in-place"),
+        "pyupgrade": formatter(PYTHON_FILES),
+        "prettier": formatter(WEB_FILES, needs="-w --write"),
+        "eslint oxlint standard": formatter(SCRIPT_FILES, needs="--fix", valued="-c -f", default="."),
+        "stylelint": formatter(".css .scss .less", needs="--fix"),
+        "biome": subcommands({
+            "format check lint": formatter(SCRIPT_FILES + " .json .css", "--write --apply --fix", default="."),
+        }),
+        "gofmt goimports gofumpt": formatter(".go", needs="-w", valued="-r -local"),
+        "go": subcommands({
+            "fmt fix": formatter(".go", unless="-n", default="*.go"),
+            "get": package_manager("go.mod", "go.sum"),
+            "mod": subcommands({"tidy edit": package_manager("go.mod", "go.sum")}),
+        }, folder="-C"),
+        "deno": subcommands({"fmt": formatter(WEB_FILES, default=".")}),
+        "golangci-lint": subcommands({"run": formatter(".go", needs="--fix", valued="-c", default=".")}),
+        "rustfmt": formatter(".rs"),
+        "cargo": subcommands({
+            "fmt fix": formatter(".rs", unless="-p --package", default="."),
+            "clippy": formatter(".rs", needs="--fix", unless="-p --package", default="."),
+            "add remove rm": package_manager("Cargo.toml", "Cargo.lock"),
+            "update": package_manager("", "Cargo.lock"),
+        }, "--config"),
+        "clang-format": formatter(".c .h .cc .cpp .hpp", needs="-i"),
+        "shfmt": formatter(".sh .bash", needs="-w --write", valued="-i"),
+        # Git and services
+        "git": git,
+        "gh": subcommands({"pr": subcommands({"checkout": as_git("pr-checkout")}, "-R --repo")}, "-R --repo"),
+        "pre-commit pre_commit prek": as_git("pre-commit"),
+        "lint-staged": as_git("lint-staged"),
+        "systemctl": service_manager("-s -t -p -o -n --signal --type", unless="-H --host -M --machine --dry-run"),
+        "pm2": service_manager("-i --name --only --env --interpreter --cwd"),
+        "supervisorctl": service_manager("-c -s -u -p"),
+        "launchctl": service_manager(),
+        "brew": subcommands({"services": service_manager()}),
+        "service rc-service": lambda sh, run: add_service(sh, Args(run.words).operand(1), run.words[:1]),
+        "docker podman": docker,
+        "docker-compose podman-compose": compose,
+        # Processes
+        "kill taskkill": kill,
+        "ps": lambda sh, run: Output(PROCESSES),
+        "pgrep pidof lsof fuser": process_picker("-u -U -G -P -g -s -t -F -d", kills=False),
+        "pkill killall kill-port": process_picker("-u -U -G -P -g -s -t -F --signal", kills=True),
+        "collision-guard collision_guard collision_guard.py": own_command,
+    }  # fmt: skip
+    return {name: program for names, program in rows.items() for name in names.split()}
+
+
+def new_shell(plan: Plan, cwd: str) -> Shell:
+    """Claude Code runs commands in the user's own shell."""
+    sh = Shell(plan, cwd, program_table())
+    sh.is_zsh = (os.environ.get("CLAUDE_CODE_SHELL") or os.environ.get("SHELL", "")).endswith("zsh")
+    return sh
+
+
+# ======================================================================================================================
+# Git commands: what each puts at stake, found by asking git and playing the call's commands in order
+# ======================================================================================================================
+
+HOOK_RUNNERS = r"(?m)^[^#\n]*\b(?:pre.commit\b[^\n]*\b(?:run|hook-impl)|hook-impl|prek|lint-staged)\b"
+
+
+class Repo:
+    """A checkout as it will be after the commands played so far."""
+
+    def __init__(self, git: Git, plan: Plan, known_work: Sequence[str]) -> None:
+        self.git, self.checkout, self.plan, self.known_work = git, git.checkout, plan, known_work
+        self.command = GitCommand(git.checkout.root, [""])  # the one that is being played
+        self.commits: dict[str, str] = {}
+        self.stashes = git.checkout.stashes()
+        self.is_shared = True  # some other actor is alive; if none is, it does not matter what a commit takes in
+        self.deleted: list[str] = []  # refs
+        self.tip = "HEAD"
+        self.merged: list[str] = []  # commits that the call has brought into the tip
+        self.new_commits = 0
+        self.new_stashes: list[tuple[set[str], set[str]]] = []  # tracked and untracked names, the newest first
+
+    @functools.cached_property
+    def status(self) -> tuple[set[str], set[str]]:
+        """The names that are staged, and those that differ from the index. Without git, the ledger's word stands."""
+        letters = self.git.status("-uno")
+        staged, modified = ({name for name in letters if letters[name][side] != " "} for side in (0, 1))
+        return staged, set(self.known_work) if self.git.problem else modified
+
+    @functools.cached_property
+    def untracked(self) -> set[str]:
+        names = self.git.names("ls-files", "-o", "--exclude-standard")
+        return set(self.known_work if self.git.problem else names)
+
+    def dirty(self) -> set[str]:
+        return self.status[0] | self.status[1]
+
+    def ignored(self, each_file: bool = False) -> set[str]:
+        option = [] if each_file else ["--directory"]
+        return set(self.git.names("ls-files", "-o", "-i", "--exclude-standard", *option))
+
+    def without_repositories(self, names: set[str]) -> set[str]:
+        """Git does not reach into a repository or a worktree that lies inside this one."""
+        return {n for n in names if not (n.endswith("/") and os.path.exists(f"{self.checkout.root}/{n}.git"))}
+
+    def setting(self, name: str) -> str:
+        given = {key.lower(): value for key, _, value in (text.partition("=") for text in self.command.settings)}
+        return given.get(name.lower()) or self.git.config.get(name.lower(), "")
+
+    def is_on(self, args: Args, option: str, *settings: str) -> bool:
+        """An option, or failing that the first of these settings that is set."""
+        value = next(filter(None, map(self.setting, settings)), "false")
+        is_off = args.has("--no" + option[1:]) or args.value(option) == "false"
+        return not is_off and (args.has(option) or value.lower() not in ("false", "no", "off", "0"))
+
+    def commit(self, name: str) -> str:
+        """The commit that a revision names by now, or "". The call's own new commits count as the one before them."""
+        name = name.removeprefix(REVISION)
+        if "..." in name:  # git's own spelling of a merge base
+            ends = [self.commit(end or "HEAD") for end in name.split("...")[:2]]
+            return self.git.text("merge-base", *ends) if all(ends) else ""
+        if back := re.fullmatch(r"(?:HEAD|@)(?:(\^*)|~(\d{0,4}))", name):
+            steps = len(back[1]) if back[2] is None else int(back[2] or 1)
+            name = f"{self.tip}~{max(0, steps - self.new_commits)}"
+        name = "@{-1}" if name == "-" else name
+        if name not in self.commits and name and not name.startswith("-") and UNKNOWN not in name:
+            self.commits[name] = self.git.text("rev-parse", "-q", "--verify", name + "^{commit}")
+        return self.commits.get(name, "")
+
+    def differences(self, *commits: str) -> set[str]:
+        """Between two commits, or between one and its parent."""
+        words = ("-r", "--name-only", "--no-renames", "--no-commit-id", "--root")
+        return set(self.git.names("diff-tree", *words, *commits) if all(commits) else ())
+
+    def in_the_way(self, commit: str) -> set[str]:
+        """The untracked files that a forced checkout of the commit would replace."""
+        head = self.commit("HEAD")
+        return self.differences(head, commit) & self.untracked if commit not in ("", head) else set()
+
+    def select(self, names: Iterable[str], pathspecs: Sequence[str], unknown: str = "*") -> set[str]:
+        """The names that the pathspecs select. One that is not known is taken for `unknown`: by default, everything."""
+        patterns: tuple[list[str], list[str]] = [], []
+        for spec in pathspecs:
+            magic = re.sub(r"(?s)^(:\([^)]*\)|:[/!^]*:?|).*", r"\1", spec)
+            base = self.checkout.root if "/" in magic or "top" in magic else self.command.cwd
+            path = absolute(spec[len(magic) :].replace(UNKNOWN, unknown) or ".", base)
+            real = real_path(path, follow=False) if path else UNKNOWN
+            pattern = self.checkout.name_of(real) if is_beneath(real, self.checkout.root) else UNKNOWN
+            patterns[bool(re.search(r"[!^]|exclude", magic))].append(pattern.replace("**/", "*"))
+
+        def among(some: list[str]) -> set[str]:
+            exact, globs = set(some), [pattern for pattern in some if re.search(r"[*?[]", pattern)]
+            chosen = {name for name in names if not exact.isdisjoint(("", name, *folders_above(name)))}
+            return chosen | {name for glob in globs for name in names if matches(name, glob)}
+
+        return among(patterns[0] or [""]) - among(patterns[1])
+
+    def stake(self, rule: str, how: str, names: Iterable[str], claims: bool = False) -> None:
+        for name in names:
+            path = f"{self.checkout.root}/{name.rstrip('/')}"
+            effect = Effect(how, path, key_of(path), rule, claims)
+            effect.verb, effect.covers = self.verb(), everything if name.endswith("/") else None
+            if not matches_any(path, self.plan.settings.ignore):
+                (self.plan.sweeps.append if effect.covers else self.plan.add)(effect)
+
+    def stake_object(self, rule: str, name: str, key: str) -> Effect:
+        effect = self.plan.add(Effect(TOUCH, name, key, rule))
+        effect.verb = self.verb()
+        return effect
+
+    def stake_commits(self, rule: str, having: str, lacking: str) -> None:
+        """The commits that one tip has and the other lacks. One that was only rebased is not lacking."""
+        if having and lacking:
+            gained = self.merged if lacking == self.commit("HEAD") else []
+            self.stake_listed(rule, "--cherry-pick", "--left-only", f"{having}...{lacking}", "--not", *gained)
+
+    def stake_listed(self, rule: str, *revisions: str) -> None:
+        for commit in self.git.text("rev-list", f"-n{MAX_COMMITS}", *revisions, "--").split():
+            self.stake_object(rule, commit[:7], "commit:" + commit)
+
+    def verb(self) -> str:
+        """A denial lets only the same subcommand through, and `add` and `commit` count as one."""
+        return "commit" if self.command.words[0] in ("add", "stage") else self.command.words[0]
+
+    def discard(self, names: set[str], how: str = REVERT) -> None:
+        self.stake(DISCARD, how, names)
+        for side in (*self.status, vars(self).get("untracked", set())) if how == REVERT else ():
+            side -= names
+
+    def run_in_submodules(self, pathspecs: Sequence[str] = (), script: str = "git reset --hard") -> None:
+        paths = re.findall(r"(?m)^\s*path *= *(.*\S)", read_text(self.checkout.root + "/.gitmodules"))
+        for name in self.select(paths, pathspecs):
+            if os.path.exists(f"{self.checkout.root}/{name}/.git"):
+                run_script(new_shell(self.plan, f"{self.checkout.root}/{name}"), script, Output())
+
+    def will_make(self, kind: str) -> None:
+        self.plan.makes.append((kind, self.checkout.root))
+
+    def move_head(self, commit: str) -> None:
+        self.stake_object(HEAD, self.checkout.root, self.checkout.key())
+        if commit:
+            self.tip, self.new_commits, self.merged = commit, 0, []
+
+    def move_ref(self, ref: str, new: str) -> None:
+        """The one rule for taking commits off a branch. With no `new` it is deleted, which harms only the commits
+        that no other branch has."""
+        old, short = self.commit(ref), ref.split("/", 2)[-1]
+        self.stake_commits(COMMIT, old, new)
+        if old and not new:
+            self.deleted.append(ref)
+            others = (
+                word
+                for space in ("heads", "remotes")
+                for word in (*["--exclude=" + name for name in self.deleted], f"--glob=refs/{space}")
+            )
+            self.stake_listed(COMMIT, old, "--not", *self.merged, *others)
+        if old != new and ref.startswith("refs/heads/"):
+            self.stake_object(BRANCH, short, f"branch:{self.checkout.common} {short}").others = [self.checkout.root]
+
+
+def git_add(repo: Repo, args: Args) -> None:
+    adds = args.operands or args.has("-A --all -u --update")
+    if not (adds and repo.is_shared) or args.has("-n -p --patch -i --interactive -N --intent-to-add"):
+        return
+    staged, modified = repo.status
+    untracked = set() if args.has("-u --update") else repo.untracked
+    ignored = repo.ignored(each_file=True) if args.has("-f --force") else set()
+    taken = repo.without_repositories(repo.select(modified | untracked | ignored, args.operands, UNKNOWN))
+    repo.stake(TAKE, TOUCH, taken)
+    staged |= taken
+    modified -= taken
+    untracked -= taken
+
+
+def git_commit(repo: Repo, args: Args) -> None:
+    repo.will_make(COMMIT)
+    repo.plan.publishes = True
+    if args.has("--amend") and not repo.new_commits:
+        repo.stake_listed(COMMIT, "-n1", repo.tip)
+    repo.new_commits += not args.has("--amend")
+    if not repo.is_shared:
+        return
+    staged, modified = repo.status
+    named = repo.select(repo.dirty(), args.operands, UNKNOWN) if args.operands or args.has("-a --all") else set()
+    only = (args.operands and not args.has("-i --include")) or args.has("-o --only")
+    taken = named if only else named | staged
+    repo.stake(TAKE, TOUCH, taken)
+    staged -= taken
+    modified -= named
+    if repo.dirty() and not args.has("-n --no-verify") and hook_sets_work_aside(repo):
+        repo.discard(repo.dirty() if only else set(modified), EDIT)
+
+
+def hooks_folder(checkout: Checkout, configured: str) -> str:
+    return absolute(from_home(configured), checkout.root) or checkout.common + "/hooks"
+
+
+def hook_sets_work_aside(repo: Repo) -> bool:
+    """Husky's own hook runs the file of the same name in the folder above, which may run a script in package.json."""
+    folder = hooks_folder(repo.checkout, repo.setting("core.hooksPath"))
+    text = read_text(folder + "/pre-commit")
+    text += read_text(folder + "/../pre-commit") if text and folder.endswith("/_") else ""
+    scripts = dict(re.findall(r'"([\w:-]+)": *"(.*)"', read_text(repo.checkout.root + "/package.json") if text else ""))
+    called = [scripts.get(name, "") for name in re.findall(r"\b(?:npm|pnpm|yarn|bun) +(?:run +)?([\w:-]+)", text)]
+    return bool(re.search(HOOK_RUNNERS, "\n".join(line[:300] for line in text.splitlines() + called)))
+
+
+def git_stash(repo: Repo, args: Args) -> None:
+    verb = "push" if args.dashes == 0 else args.operand(0, "push")
+    name = args.operand(2 if verb == "branch" else 1, "0").removeprefix("refs/")
+    entry = re.fullmatch(r"(?:stash@\{)?(\d{1,4})\}?|stash", name)
+    if verb in ("push", "save"):
+        stash_push(repo, args, [] if verb == "save" else args.operands[args.dashes != 0 :])
+    elif verb == "clear" or (verb == "drop" and UNKNOWN in name):
+        for commit in repo.stashes:
+            stake_stash(repo, commit, "drop")
+    elif verb in ("pop", "apply", "drop", "branch") and entry:
+        stash_take(repo, verb, int(entry[1] or 0))
+
+
+def stash_push(repo: Repo, args: Args, pathspecs: list[str]) -> None:
+    staged, modified = repo.status
+    tracked = staged if args.has("-S --staged") else modified if args.has("-k --keep-index") else repo.dirty()
+    others = repo.untracked if args.has("-u --include-untracked -a --all") else set()
+    others = others | repo.ignored() if args.has("-a --all") else others
+    tracked, others = repo.select(tracked, pathspecs), repo.without_repositories(repo.select(others, pathspecs))
+    repo.will_make(STASH)
+    follows_writes = repo.command.follows_writes or repo.plan.git[0] is not repo.command
+    if tracked or others or follows_writes:  # or git makes no entry, and a pop after it takes someone else's
+        repo.new_stashes.insert(0, (tracked, others))
+    repo.discard(tracked | others)
+
+
+def stash_take(repo: Repo, verb: str, number: int) -> None:
+    if number < len(repo.new_stashes):
+        tracked, others = repo.new_stashes[number] if verb == "apply" else repo.new_stashes.pop(number)
+        if verb != "drop":
+            repo.status[1].update(tracked)
+            repo.untracked.update(others)
+        return
+    for entry in repo.stashes[number - len(repo.new_stashes) :][:1]:
+        if verb != "drop":
+            untracked = repo.git.names("ls-tree", "-r", "--name-only", entry + "^3")
+            repo.stake(REWRITE, EDIT, repo.differences(entry + "^", entry).union(untracked), claims=True)
+        if verb != "apply":
+            stake_stash(repo, entry, verb)
+            repo.stashes.remove(entry)
+        if verb == "branch":
+            repo.move_head("")
+
+
+def stake_stash(repo: Repo, commit: str, verb: str) -> None:
+    keys = ["stash:" + entry for entry in repo.checkout.stashes()]
+    effect = repo.stake_object(STASH, f"stash@{{{keys.index('stash:' + commit)}}}", "stash:" + commit)
+    effect.others, effect.stash_verb = keys, verb
+
+
+def revision_and_paths(repo: Repo, args: Args) -> tuple[str, list[str]]:
+    """Without `--`, git takes the first operand for a revision if it is one."""
+    if args.dashes is not None:
+        return args.operand(0) if args.dashes else "", args.operands[args.dashes :]
+    return (args.operands[0], args.operands[1:]) if repo.commit(args.operand(0)) else ("", args.operands)
+
+
+def unstage(repo: Repo, pathspecs: Sequence[str]) -> None:
+    staged, modified = repo.status
+    names = repo.select(staged, pathspecs)
+    staged -= names
+    modified |= names
+    for name in () if repo.new_commits else names:  # as in `git add -A && git reset theirs.py`
+        repo.plan.effects.pop((key_of(f"{repo.checkout.root}/{name}"), TAKE), None)
+
+
+def discard_all(repo: Repo, args: Args, target: str) -> None:
+    repo.discard(repo.dirty() | repo.in_the_way(target))
+    if repo.is_on(args, "--recurse-submodules", "submodule.recurse"):
+        repo.run_in_submodules()
+
+
+def git_reset(repo: Repo, args: Args) -> None:
+    takes_paths = not args.has("--hard --soft --merge --keep")
+    revision, paths = revision_and_paths(repo, args) if takes_paths else (args.operand(0), [])
+    head, target = repo.commit("HEAD"), repo.commit(revision)
+    if args.has("--hard"):
+        discard_all(repo, args, target)
+    elif args.has("--merge"):
+        repo.discard(set(repo.status[0]))
+    elif not args.has("--soft"):
+        unstage(repo, paths)
+    if paths or not revision or target == head:
+        return
+    repo.stake_commits(COMMIT, head, target)
+    if args.has("--hard --keep --merge"):
+        repo.stake(REWRITE, EDIT, repo.differences(head, target))
+    else:  # the files stay as they are, so the next commit takes back all that the target has gained
+        repo.stake_commits(SQUASH, target, head)
+    repo.move_head(target)
+
+
+def restore_paths(repo: Repo, args: Args, source: str, pathspecs: Sequence[str]) -> None:
+    if not pathspecs:
+        return
+    at_stake = repo.dirty() | repo.in_the_way(repo.commit(source)) if source else repo.status[1]
+    repo.discard(repo.select(at_stake, pathspecs))
+    if source:
+        changed = repo.differences(repo.commit("HEAD"), repo.commit(source))
+        repo.stake(REWRITE, REVERT, repo.select(changed, pathspecs), claims=True)
+    if repo.is_on(args, "--recurse-submodules", "submodule.recurse"):
+        repo.run_in_submodules(pathspecs)
+
+
+def git_restore(repo: Repo, args: Args) -> None:
+    if args.has("-S --staged") and not args.has("-W --worktree"):
+        unstage(repo, args.operands)
+    else:
+        restore_paths(repo, args, args.value("-s --source", "HEAD" if args.has("-S --staged") else ""), args.operands)
+
+
+def git_checkout(repo: Repo, args: Args) -> None:
+    revision, paths = revision_and_paths(repo, args)
+    may_be_branch = not revision and args.dashes is None and len(paths) == 1
+    if args.has("-b -B --orphan -t --track") or not paths or (may_be_branch and is_new_branch(repo, paths[0])):
+        git_switch(repo, args)
+    else:
+        restore_paths(repo, args, revision, paths)
+
+
+def is_new_branch(repo: Repo, name: str) -> bool:
+    """One that git would make from a remote's, or one that names no file and that the call may fetch or make."""
+    if remote_twin(repo, name):
+        return True
+    return repo.plan.adds_refs and not repo.select(repo.git.names("ls-files"), [name])
+
+
+def remote_twin(repo: Repo, branch: str) -> str:
+    """The commit that git would make a new local branch of this name from."""
+    if re.search(r"[\0*?[]|^\.", branch):
+        return ""
+    return repo.git.text("for-each-ref", "--count=1", "--format=%(objectname)", "refs/remotes/*/" + branch)
+
+
+def git_switch(repo: Repo, args: Args) -> None:
+    if repo.commit("refs/heads/" + args.value("-b -c --create", UNKNOWN)) and not repo.deleted:
+        return  # git refuses to make it again, as in `git switch topic || git switch -c topic`
+    name, branch = args.operand(0, "HEAD"), repo.checkout.branch()
+    target, reset = repo.commit(name) or remote_twin(repo, name), args.value("-B -C --force-create")
+    if args.has("-f --force --discard-changes"):
+        discard_all(repo, args, target)
+    if reset and target:
+        repo.move_ref("refs/heads/" + reset, target)
+    creates = args.has("-b -c --create --orphan -d --detach") or reset not in ("", branch)
+    if creates or name not in ("HEAD", branch) or repo.tip != "HEAD":
+        repo.stake(REWRITE, EDIT, repo.differences(repo.commit("HEAD"), target))
+        repo.move_head(target)
+
+
+def pr_checkout(repo: Repo, args: Args) -> None:
+    """`gh pr checkout`. What a pull request's number stands for is known only to the server."""
+    git_switch(repo, Args([UNKNOWN if args.operand(0).isdecimal() else args.operand(0, UNKNOWN)]))
+    if args.has("-f --force"):
+        repo.discard(repo.dirty())
+
+
+def git_branch(repo: Repo, args: Args) -> None:
+    forced = args.has("-f --force")
+    if args.has("-D") or (forced and args.has("-d --delete")):
+        patterns = ["refs/heads/" + name.replace(UNKNOWN, "**") for name in args.operands[:MAX_COMMITS]]
+        for ref in repo.git.text("for-each-ref", "--format=%(refname)", *patterns).split() if patterns else ():
+            repo.move_ref(ref, "")
+    elif args.operands and args.has("-M -C"):
+        repo.move_ref("refs/heads/" + args.operands[-1], repo.commit(["HEAD", *args.operands][-2]))
+    elif args.operands and forced:
+        repo.move_ref("refs/heads/" + args.operands[0], repo.commit(args.operand(1, "HEAD")))
+
+
+def git_update_ref(repo: Repo, args: Args) -> None:
+    ref = "refs/heads/" + repo.checkout.branch() if args.operand(0) == "HEAD" else args.operand(0)
+    if ref.startswith("refs/heads/"):
+        repo.move_ref(ref, "" if args.has("-d") else repo.commit(args.operand(1)))
+
+
+def git_push(repo: Repo, args: Args) -> None:
+    """Judged by what was last fetched or pushed, since the guard opens no connection."""
+    repo.plan.publishes = not args.has("-n")
+    for spec in args.operands[1:MAX_COMMITS] or [""] if repo.plan.publishes else ():
+        source, colon, target = spec.lstrip("+").partition(":")
+        deletes = args.has("-d --delete") or bool(colon and not source)
+        if not (deletes or spec.startswith("+") or args.has("-f --force --force-with-lease --mirror")):
+            continue
+        branch = (target or source or "HEAD").removeprefix("refs/heads/")
+        ref = f"refs/remotes/{args.operand(0, 'origin')}/{repo.checkout.branch() if branch == 'HEAD' else branch}"
+        ref = ref if spec else repo.git.text("rev-parse", "-q", "--verify", "--symbolic-full-name", "@{push}") or ref
+        repo.move_ref(ref, "" if deletes else repo.commit(source or "HEAD"))
+
+
+def git_clean(repo: Repo, args: Args) -> None:
+    if args.has("-n -i --interactive") or not (args.has("-f --force") or repo.setting("clean.requireForce") == "false"):
+        return
+    names = set() if args.has("-X") else set(repo.untracked)
+    names |= repo.ignored(any("/" in name.strip("./") for name in args.operands)) if args.has("-x -X") else set()
+    if not args.has("-d") and not args.operands:
+        folders = {name for name in repo.git.names("ls-files", "-o", "--directory") if name.endswith("/")}
+        names = {name for name in names if folders.isdisjoint(folder + "/" for folder in folders_above(name))}
+    kept = args.values("-e --exclude")
+    chosen = {name for name in repo.select(names, args.operands or ["."]) if not matches_any(name, kept)}
+    repo.discard(chosen if args.values("-f --force")[1:] else repo.without_repositories(chosen), REMOVE)
+
+
+def interrupted(repo: Repo, args: Args) -> bool:
+    """`--abort`, `--continue` and the like, which take up an earlier command."""
+    if args.has("--abort --skip"):
+        rebasing = any(os.path.isdir(f"{repo.checkout.git_dir}/rebase-{kind}") for kind in ("merge", "apply"))
+        repo.discard(repo.dirty() if rebasing else set(repo.status[0]))
+    if args.has("--continue"):
+        repo.will_make(COMMIT)
+    return args.has("--abort --skip --continue --quit --edit-todo --show-current-patch")
+
+
+def bring_in(repo: Repo, args: Args, revision: str, *autostash: str) -> bool:
+    """The part that merge, pull and rebase share. Returns whether there is anything to bring in."""
+    if repo.is_on(args, "--autostash", *autostash):
+        repo.discard(repo.dirty(), EDIT)
+    target = repo.commit(revision)
+    base = target and repo.git.text("merge-base", repo.commit("HEAD"), target)
+    repo.will_make(COMMIT)
+    repo.merged += [target] if target else []
+    if args.value("-s --strategy") != "ours":
+        repo.stake(REWRITE, EDIT, repo.differences(base, target))
+    return not target or base != target
+
+
+def git_merge(repo: Repo, args: Args) -> None:
+    for revision in () if interrupted(repo, args) else args.operands[:MAX_COMMITS] or ["@{upstream}"]:
+        bring_in(repo, args, revision, "merge.autoStash")
+
+
+def git_pull(repo: Repo, args: Args) -> None:
+    """Judged by what was last fetched, since the guard opens no connection."""
+    revision = "/".join(args.operands[:2]).removeprefix("./") if args.operand(1) else "@{upstream}"
+    rebases = args.has("-r") or repo.is_on(args, "--rebase", f"branch.{repo.checkout.branch()}.rebase", "pull.rebase")
+    bring_in(repo, args, revision, "pull.autoStash", "rebase.autoStash" if rebases else "merge.autoStash")
+
+
+def git_rebase(repo: Repo, args: Args) -> None:
+    if interrupted(repo, args):
+        return
+    if args.operand(1):
+        git_switch(repo, Args(args.operands[1:2]))
+    onto, upstream = repo.commit(args.value("--onto")), args.operand(0, "@{upstream}")
+    if onto:  # which drops the commits from there to the upstream
+        repo.stake(REWRITE, EDIT, repo.differences(onto, repo.commit(upstream)))
+        repo.stake_commits(COMMIT, repo.commit(upstream), onto)
+    moves = bring_in(repo, args, onto or upstream, "rebase.autoStash")
+    if moves or args.has("-i --interactive --onto -f --force-rebase --root --autosquash"):
+        repo.move_head("")
+
+
+def git_pick(repo: Repo, args: Args) -> None:
+    """`cherry-pick` and `revert`."""
+    for revision in () if interrupted(repo, args) else args.operands[:MAX_COMMITS]:
+        ends = [repo.commit(end or "HEAD") for end in revision.split("..")[:2]]
+        repo.stake(REWRITE, EDIT, repo.differences(*ends), claims=args.has("-n --no-commit"))
+        repo.will_make(COMMIT)
+
+
+def git_apply(repo: Repo, args: Args) -> None:
+    if args.has("--check --stat --numstat --summary --cached") and not args.has("--apply"):
+        return
+    text, wanted, unwanted = repo.command.patches, args.values("--include"), args.values("--exclude")
+    start = "" if "diff --git " in text else repo.checkout.name_of(repo.command.cwd)  # git's own names are from the top
+    folder = os.path.join(start, args.value("--directory"))
+    names = [os.path.join(folder, stripped(name, args.value("-p", "1"))) for name in patched_names(text)]
+    names = [name for name in names if (not wanted or matches_any(name, wanted)) and not matches_any(name, unwanted)]
+    repo.stake(REWRITE, EDIT, repo.select(names, ["."]), claims=True)
+
+
+def git_rm(repo: Repo, args: Args) -> None:
+    if args.operands and not args.has("-n --cached"):
+        repo.stake(REWRITE, REMOVE, repo.select(repo.git.names("ls-files"), args.operands, UNKNOWN), claims=True)
+        if args.has("-f --force") and UNKNOWN in "".join(args.operands):
+            repo.discard(repo.select(repo.dirty(), args.operands), REMOVE)
+
+
+def git_mv(repo: Repo, args: Args) -> None:
+    if not args.has("-n"):
+        words = ["mv", "-f" if args.has("-f --force") else "-n", "--", *args.operands]
+        copy_files(new_shell(repo.plan, repo.command.cwd), Run(words, Output()))
+
+
+def git_submodule(repo: Repo, args: Args) -> None:
+    if args.operand(0) in ("update", "deinit") and args.has("-f --force"):
+        repo.run_in_submodules(args.operands[1:])
+    elif args.operand(0) == "foreach":
+        words = repo.command.words[repo.command.words.index("foreach") + 1 :]
+        repo.run_in_submodules((), " ".join(Args(words, in_order=True).operands))
+
+
+def git_worktree(repo: Repo, args: Args) -> None:
+    path = absolute(args.operand(1), repo.command.cwd)
+    repo.plan.obeys = repo.plan.obeys or args.operand(0) == "add"
+    if args.operand(0) not in ("remove", "move") or not path:
+        return
+    roots = re.findall(r"(?m)^worktree (.*)", repo.git.text("worktree", "list", "--porcelain"))
+    by_last_names = [root for root in roots if root.endswith("/" + args.operand(1))]  # which git accepts too
+    for root in [real_path(path)] if real_path(path) in roots else by_last_names:
+        repo.stake_object(WORKTREE, root, "worktree:" + key_of(root))
+        if args.operand(0) == "remove" and args.has("-f --force"):
+            repo.plan.add_file(REMOVE, root, covers=everything)
+
+
+def pre_commit(repo: Repo, args: Args) -> None:
+    """It sets unstaged changes aside while its hooks run, unless told which files to check, and hooks may rewrite."""
+    if args.operand(0, "run") == "run":
+        repo.discard(repo.select(repo.dirty(), args.operands[1:] or ["."] if args.has("--files") else []), EDIT)
+
+
+def lint_staged(repo: Repo, args: Args) -> None:
+    repo.discard(set(repo.status[0]) if args.has("--no-stash") else repo.dirty(), EDIT)
+
+
+COMMIT_VALUES = (
+    "-m -F -C -c -t -S? -u? --message --file --author --date --fixup --squash --trailer --cleanup --reuse-message "
+    "--reedit-message --template"
+)
+MERGE_VALUES = "-m -s -X -F --strategy --strategy-option --onto -x --exec --depth"
+GIT_COMMANDS: dict[str, tuple[Callable[[Repo, Args], None], str]] = {  # with the options that take a value
+    "add": (git_add, ""),
+    "stage": (git_add, ""),
+    "commit": (git_commit, COMMIT_VALUES),
+    "stash": (git_stash, "-m --message"),
+    "reset": (git_reset, ""),
+    "restore": (git_restore, "-s --source"),
+    "checkout": (git_checkout, "-b -B --orphan"),
+    "switch": (git_switch, "-c -C --create --force-create --orphan"),
+    "branch": (git_branch, "-u --set-upstream-to --sort --format"),
+    "update-ref": (git_update_ref, "-m"),
+    "push": (git_push, "-o --push-option --repo"),
+    "clean": (git_clean, "-e --exclude"),
+    "merge": (git_merge, MERGE_VALUES),
+    "pull": (git_pull, MERGE_VALUES),
+    "rebase": (git_rebase, MERGE_VALUES.removeprefix("-m")),
+    "cherry-pick": (git_pick, "-m -X --mainline"),
+    "revert": (git_pick, "-m -X --mainline"),
+    "apply": (git_apply, "-p -C --include --exclude --directory --whitespace"),
+    "am": (git_apply, "-p -C --include --exclude --directory --whitespace"),
+    "mv": (git_mv, ""),
+    "rm": (git_rm, ""),
+    "submodule": (git_submodule, ""),
+    "worktree": (git_worktree, ""),
+    "pr-checkout": (pr_checkout, "-b --branch -R --repo"),
+    "pre-commit": (pre_commit, "-c --config --hook-stage --from-ref --to-ref"),
+    "lint-staged": (lint_staged, ""),
+}
+
+
+def play_git(plan: Plan, open_repo: Callable[[str], Repo | None]) -> None:
+    """An alias or a submodule adds commands to the list, and those are played next."""
+    waiting, plan.git = plan.git[::-1], []
+    while waiting and len(plan.git) < MAX_COMMITS:
+        command = waiting.pop()
+        plan.git.append(command)
+        plan.runs_script(command.cwd)  # git and its hooks may change more files than can be foreseen
+        repo, count = open_repo(command.cwd) if os.path.isdir(command.cwd) else None, len(plan.git)
+        if repo:
+            command.cwd, repo.command = real_path(command.cwd), command
+            play_command(repo, command.words[0], command.words[1:])
+        elif not command.cwd and command.words[0] in ("reset", "checkout", "restore", "clean", "stash"):
+            plan.problems.append(f"the folder in which git {command.words[0]} runs is not known")
+        waiting += reversed(plan.git[count:])
+        del plan.git[count:]
+
+
+def play_command(repo: Repo, verb: str, words: Sequence[str]) -> None:
+    if verb in GIT_COMMANDS:
+        args = Args(words, GIT_COMMANDS[verb][1])
+        args.operands += [UNKNOWN] if args.has("--pathspec-from-file") else []
+        if not args.has("-h --help --dry-run"):
+            GIT_COMMANDS[verb][0](repo, args)
+    elif alias := repo.setting("alias." + verb):
+        in_shell = alias.startswith("!")  # which git runs at the top of the checkout
+        sh = new_shell(repo.plan, repo.checkout.root if in_shell else repo.command.cwd)
+        text = " ".join([alias[1:] if in_shell else "git " + alias, *map(shell_word, words)])
+        if function := re.fullmatch(r"(?s)!\s*(\w+) *\(\) *\{(.*)\} *; *\1", alias):  # the usual way to take arguments
+            text = re.sub(r'"?\$[@*]"?', lambda _: " ".join(map(shell_word, words)), function[2])
+        run_program(sh, ["sh", "-c", text, "git", *words], Output())
+
+
+# ======================================================================================================================
+# Tools: from a tool call to its plan
+# ======================================================================================================================
+
+OWN_SERVER = "collision-guard_guard__"
+# Hooks are not told whether an MCP tool writes. The first of these verbs in its name decides.
+MCP_VERBS = {
+    READ: "read get view open show cat",
+    "": "list search find query retrieve fetch status diff log add comment upload attach post review check validate",
+    REPLACE: "write create put save screenshot overwrite",
+    EDIT: "edit update patch replace insert append reformat format apply modify",
+    CHANGE: "set close merge push transition deploy",  # never a local file
+    REMOVE: "delete remove",
+    MOVE: "move rename",
+    "copy": "copy",
+    SHELL: "execute run start exec",
+}
+PATH_WORDS = ("path", "paths", "file", "files", "filepath", "filename", "source", "destination")
+ID_WORDS = ("id", "ids", "iid", "key", "number")
+MCP_GIT = {  # the git command that a tool of the reference git server stands for, and the argument that it passes on
+    "git_add": ("add", "files"), "git_commit": ("commit", ""), "git_checkout": ("checkout", "branch_name"),
+    "git_reset": ("reset", ""),
+}  # fmt: skip
+
+
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name[:200])]
+
+
+def plan_of(call: Call, settings: Settings, budget: Budget) -> Plan:
+    plan = Plan(settings, budget)
+    try:
+        read_call(call, plan)
+    except (Unchecked, RecursionError) as error:
+        plan.problems.append(str(error))
+        plan.runs_script(call.cwd)
+    return plan
+
+
+def read_call(call: Call, plan: Plan) -> None:
+    kind, given = TOOLS.get(call.tool), call.input
+    if kind in FILE_HOWS:
+        plan.add_file(kind, path_named(call, plan.budget), follow=kind != REMOVE)
+    elif kind:
+        cwd = absolute(text_in(given, "dir_path", "working_directory", "workdir", "cwd") or ".", call.cwd)
+        if call.detached:
+            plan.background, plan.later = True, ONCE
+        sh, command = new_shell(plan, cwd.removesuffix("/.") or cwd), text_in(given, "command")
+        if "TMPDIR" in command and is_sandboxed(call):
+            sh.variables["TMPDIR"] = UNKNOWN  # the sandbox moves it, so what is written there is observed
+        read_command(sh, kind, command)
+    elif (
+        call.tool == "ExitWorktree"
+        and given.get("action") == "remove"
+        and (checkout := checkout_of(real_path(call.cwd)))
+    ):
+        plan.git.append(GitCommand(checkout.root, ["worktree", "remove", "--force", checkout.root]))
+    elif call.tool.startswith("mcp__") and OWN_SERVER not in call.tool:
+        server, _, tool = call.tool[5:].partition("__")
+        read_mcp_call(new_shell(plan, call.cwd), server, tool, given)
+
+
+def is_sandboxed(call: Call) -> bool:
+    checkout = checkout_of(call.cwd)
+    project = f"{checkout.root if checkout else call.cwd}/.claude"
+    paths = settings_folder("claude") + "/settings.json", project + "/settings.json", project + "/settings.local.json"
+    return call.host == "claude" and any('"sandbox"' in read_text(path) for path in paths)
+
+
+def predicted(call: Call, old: bytes) -> bytes | None:
+    """What an Edit or a Write will leave in its file."""
+    given = {name: text.encode(errors="replace") for name, text in call.input.items() if isinstance(text, str)}
+    if TOOLS.get(call.tool) == REPLACE:
+        return given.get("content", given.get("file_text"))
+    before, after = given.get("old_string", given.get("old_str")), given.get("new_string", given.get("new_str"))
+    if before is None or after is None:
+        return None
+    if before not in old:  # the hosts match a file with CRLF against text that has none
+        before, after = before.replace(b"\n", b"\r\n"), after.replace(b"\n", b"\r\n")
+    return old.replace(before, after, -1 if call.input.get("replace_all") and before else 1)
+
+
+def read_command(sh: Shell, kind: str, text: str) -> None:
+    if kind == PATCH:
+        read_agent_patch(sh, text)
+        return
+    output = run_powershell(sh, text) if kind == POWERSHELL else run_script(sh, text, Output())
+    for path in output.shows[:MAX_FILES]:
+        sh.plan.add_file(READ, path)
+    for sweep in sh.plan.sweeps:
+        if sweep.how in (REMOVE, MOVE):
+            sh.plan.add(Effect(TOUCH, sweep.path, "worktree:" + sweep.key, WORKTREE))
+
+
+def read_mcp_call(sh: Shell, server: str, tool: str, given: dict[str, Any]) -> None:
+    if tool in MCP_GIT:
+        verb, argument = MCP_GIT[tool]
+        folder = sh.path(text_in(given, "repo_path") or ".")
+        sh.plan.git.append(GitCommand(folder, [verb, *texts_of(given.get(argument))]))
+        return
+    words = words_of(text_in(given, "method")) + words_of(tool)
+    how = mcp_meaning(words, given)
+    sh.cwd = sh.path(text_in(given, "projectPath", "cwd") or ".")
+    query = text_in(given, "query", "sql").lstrip()[:8].lower()
+    paths = local_paths(sh, given)
+    if how == EDIT and text_in(given, "input", "patch").startswith("*** Begin Patch"):
+        read_command(sh, PATCH, text_in(given, "input", "patch"))
+    elif how == SHELL and not query:
+        read_command(sh, SHELL, text_in(given, "command"))
+    elif paths[1:] and how in (MOVE, "copy"):
+        code_does(sh, how, paths)
+    elif paths and how in FILE_HOWS:
+        in_part = given.get("mode") == "append" or how == MOVE or (how == REMOVE and words[-1] in ("lines", "symbol"))
+        for path in paths:
+            sh.does(EDIT if in_part and how != READ else how, path, covers=everything if how == REMOVE else None)
+    elif how not in ("", READ, "copy") and not paths and {"comment", "append"}.isdisjoint(words):
+        writes = query.startswith(("update", "delete", "alter", "drop", "truncate", "replace")) or not query
+        if writes and ("create" not in words or "update" in words):
+            add_remote(sh.plan, server, given)
+
+
+def mcp_meaning(words: list[str], given: dict[str, Any]) -> str:
+    """From the words of a tool's name. Of two verbs joined by "and", or with a `list` at the end, the last decides."""
+    words = words[words.index("and") + 1 :] if "and" in words else words
+    hows = [how for word in words for how, verbs in MCP_VERBS.items() if word in verbs.split()]
+    if (
+        not hows
+        or words[-1] in ("list", "info", "problems", "overview")
+        or True in map(given.get, ("dryRun", "dry_run"))
+    ):
+        return ""
+    if hows[0] == REPLACE and words[-1] in ("directory", "folder"):
+        return ""
+    return READ if words[-1] == "get" else hows[0]
+
+
+def local_paths(sh: Shell, given: dict[str, Any]) -> list[str]:
+    if "repo" in given or "owner" in given:
+        return []
+    paths = []
+    for name in sorted(first(given, 100), key=lambda name: name.startswith(("dest", "new", "target"))):
+        words = words_of(name.replace("pathInProject", "projectFile")) or [""]
+        if name in ("projectPath", "name_path", "entrypoint_path") or words[-1] not in PATH_WORDS:
+            continue
+        here = not {"relative", "project", "filename"}.isdisjoint(words)
+        for path in map(from_home, texts_of(given[name])):
+            if here or is_file_key(path.replace("\\", "/")) or sh.is_folder(os.path.dirname(path) or "."):
+                paths.append(path)
+    return paths
+
+
+def add_remote(plan: Plan, server: str, given: dict[str, Any]) -> None:
+    """The key is the server with the arguments that say which thing is meant. Beside its id, a name is a new title."""
+    kinds = {name: words_of(name) or [""] for name in sorted(first(given, 100)) if not name.startswith("new")}
+    has_id = any(words[-1] in ID_WORDS and words[0] not in ("project", "cloud") for words in kinds.values())
+    naming = (*ID_WORDS, "owner", "repo", "branch", "path", "filepath", *(() if has_id else ("name", "names")))
+    target = ",".join(text for name, words in kinds.items() if words[-1] in naming for text in texts_of(given[name]))
+    if target:
+        key = f"mcp:{server}/{target if len(target) < 200 else target[:150] + checksum(ascii(target).encode())}"
+        plan.add(Effect(CHANGE, key, key, claims=True))
 
 
 # ======================================================================================================================
@@ -7548,21 +8045,6 @@ def end_git_passes(ctx: Context) -> None:
     ctx.ledger.drop(Denial, actor=ctx.me.id)
 
 
-def overlapping(ctx: Context, key: str) -> list[Claim]:
-    """The unexpired claims on this key, above it and beneath it."""
-    ranges = [keys_around(key), keys_under(key)] if has_parts(key) else [[key]]
-    return [claim for keys in ranges for claim in ctx.ledger.find(Claim, key=keys, until=Between(ctx.now))]
-
-
-def blockers(ctx: Context, keys: Iterable[str]) -> list[Claim]:
-    """Live peers' claims there. The files are looked at first, since a claim ends when its work is committed."""
-    keys = list(keys)
-    claims = [claim for key in keys for claim in overlapping(ctx, key) if is_live(ctx, claim.actor)]
-    observe(ctx, {key: file.path for key, file in ctx.ledger.files(claim.key for claim in claims).items()})
-    claims = [claim for key in keys for claim in overlapping(ctx, key)]
-    return [claim for claim in claims if claim.actor not in (ctx.me.id, ctx.me.parent) and is_live(ctx, claim.actor)]
-
-
 def tell_holders(ctx: Context, keys: Iterable[str]) -> None:
     claims = blockers(ctx, keys)
     with ctx.ledger:
@@ -7665,11 +8147,6 @@ def open_call_for(ctx: Context, call: Call, plan: Plan) -> OpenCall:
         command=checksum(json.dumps(plan.own_command[1:]).encode()) if plan.own_command else "",
         why=text_in(call.input, "description")[:300] if any(e.how == STOP for e in plan.effects.values()) else "",
     )  # fmt: skip
-
-
-def is_blind(call: Call, me: Actor) -> bool:
-    """Only the standby door is known to hear from this actor."""
-    return call.door == "standby" and not me.batches
 
 
 def foretell(intent: Intent, call: Call) -> None:
@@ -7934,76 +8411,6 @@ def check(ctx: Context, call: Call, plan: Plan) -> str:
     return judgement.denial
 
 
-# ======================================================================================================================
-# Events: what is done for each one, and the upkeep between them
-# ======================================================================================================================
-
-MAX_VERSIONS = 500 * MB  # of all weaves
-UPKEEP_AFTER = 16 * MB  # of new weaves and of files in which work was hit
-MAX_BRIEFED = 5  # peers, and stopped services
-MAX_CONTEXT = 6000  # characters of notes at a time: Claude Code cuts a longer context short
-
-
-def on_begin(ctx: Context, call: Call) -> Verdict:
-    """The briefing."""
-    ledger, me = ctx.ledger, ctx.me
-    if call.source == "clear" and me.pid:
-        with ledger:
-            for earlier in ctx.find_actors(fate="", pid=me.pid, agent=""):
-                if earlier.id != me.id:
-                    end_actor(ctx, earlier, "ended", heir=me.id)
-    tend_calls(ctx)
-    observe(ctx, look_over(ctx, me.checkout or None))
-    stops = [stop for stop in stopped_services(ctx) if stop.actor != me.id][:MAX_BRIEFED]
-    lines = holdings(ctx) + [
-        worded("service", me, [s.key], ctx.actor(s.actor), why=s.why, ago=ago(s.at, ctx.now)) for s in stops
-    ]
-    with ledger:
-        # Compaction drops earlier notes, so it gets the briefing again. The same event through two doors does not.
-        earlier_briefing = ledger.one(Warned, actor=me.id, key=call.source, reason=BEGIN, mark=me.pid)
-        if earlier_briefing and (call.source != "compact" or earlier_briefing.at > ctx.now - MAX_WAIT):
-            return Verdict()
-        ledger.put(Warned(actor=me.id, key=call.source, reason=BEGIN, mark=me.pid, at=ctx.now))
-        return Verdict(notes=lines + inherit_from_crashed(ctx))
-
-
-def holdings(ctx: Context) -> list[str]:
-    """A line for each of the latest peers that hold something in the caller's project."""
-    me, lines = ctx.me, []
-    project, repository = key_of(me.checkout or me.cwd), repository_of(ctx, me)
-    peers = [actor for actor in present_actors(ctx) if me.id not in (actor.id, actor.parent)]
-    for peer in sorted(peers, key=lambda peer: -peer.at):
-        claims = ctx.ledger.find(Claim, actor=peer.id, until=Between(ctx.now))
-        is_near = repository_of(ctx, peer) == repository
-        claims = [c for c in claims if (is_beneath(c.key, project) if is_file_key(c.key) else c.manual and is_near)]
-        if claims and project:
-            files, why = listed((claim.path for claim in claims), me.cwd, 5), max(claim.why for claim in claims)
-            lines.append(sentence(NOTES["holds"], peer, why, files=files))
-    more = len(lines) - MAX_BRIEFED
-    return lines[:MAX_BRIEFED] + ([sentence(NOTES["more"], count=more)] if more > 0 else [])
-
-
-def repository_of(ctx: Context, actor: Actor) -> str:
-    checkout = ctx.checkout(actor.checkout)
-    return checkout.common if checkout else actor.cwd
-
-
-def inherit_from_crashed(ctx: Context) -> list[str]:
-    """Takes the messages of the sessions that crashed in the caller's folder, and says what they were on."""
-    me, lines = ctx.me, []
-    crashed = ctx.ledger.find(Actor, fate="crashed", agent="", at=Between(ctx.now - DAY))
-    for dead in [actor for actor in crashed if me.cwd in (actor.cwd, actor.origin)][-3:]:
-        ctx.ledger.change(Note, {"actor": me.id}, actor=dead.id, kind="message")
-        dead.fate = ""  # the note itself says that it stopped
-        if paths := [claim.path for claim in ctx.ledger.find(Claim, actor=dead.id)]:
-            lines.append(worded("crashed", me, paths, dead))
-    return lines
-
-
-def stopped_services(ctx: Context) -> list[Authorship]:
-    return ctx.ledger.find(Authorship, newest="at", key=starting("service:"), at=Between(ctx.now - DAY))
-
-
 def on_before(ctx: Context, call: Call) -> Verdict:
     finish_calls(ctx, ctx.me, only_written=True)
     if TOOLS.get(call.tool) == READ:
@@ -8015,367 +8422,7 @@ def on_before(ctx: Context, call: Call) -> Verdict:
     return Verdict(denial, alerts=unchecked_alert(call, plan.problems[0]) if plan.problems and not denial else ())
 
 
-def unchecked_alert(call: Call, cause: str) -> list[str]:
-    destructive = r"\bgit\b.{0,99}\b(?:stash|reset|restore|checkout|clean)\b|\brm +-|Remove-Item"
-    is_destructive = re.search(destructive, text_in(call.input, "command"))
-    return [f"A command that may destroy work was not checked in full: {cause}."] if is_destructive else []
-
-
-def on_after(ctx: Context, call: Call) -> Verdict:
-    if TOOLS.get(call.tool) == READ and not call.failed:
-        start, count = (value if type(value) is int else 0 for value in map(call.input.get, ("offset", "limit")))
-        lines = range(start or 1, (start or 1) + (count or MB)) if start or count else None
-        record_shown(ctx, plan_of(call, ctx.settings, ctx.budget).reads, lines)
-    if opened := ctx.ledger.one(OpenCall, session=call.session, id=call.id or call.fingerprint()):
-        if call.detached and not opened.background:
-            detach(ctx, call, opened)
-        finish_call(ctx, opened, reported=True, failed=call.failed)
-    name = text_in(call.input, "name", "task_id")[:128]
-    if call.tool == DISMISS and name and not call.failed:  # a subagent that is stopped fires no event of its own
-        end_subagents(ctx, lambda child: child.agent in (name, call.task) or child.nickname == name)
-    elif call.tool == DELEGATE and name and call.task:
-        known = ctx.ledger.one(Actor, session=call.session, agent=call.task)
-        child = known or find_caller(ctx, call, checked_id(call.task))
-        with ctx.ledger:
-            ctx.ledger.update(child, nickname=name)
-    return Verdict()
-
-
-def detach(ctx: Context, call: Call, opened: OpenCall) -> None:
-    """The host has moved a running command to the background, at its timeout or at the user's key."""
-    later = {effect.key: effect.later for effect in plan_of(call, ctx.settings, ctx.budget).effects.values()}
-    observe(ctx, look_over(ctx, opened.checkout, opened.actor))  # while it still counts as a script
-    with ctx.ledger:
-        ctx.ledger.update(opened, background=1, unreported=1, script=0)
-        for intent in ctx.ledger.find(Intent, call=opened.number, reads=0):
-            ctx.ledger.update(intent, later=later.get(intent.key, ONCE))
-
-
-def on_prompt(ctx: Context, call: Call) -> Verdict:
-    """The person may type while a call runs, so a prompt ends none where the end of a batch does that."""
-    if BATCH not in host_row(call.host).events.values():
-        on_batch(ctx, call)
-    for in_quotes, bare in re.findall(r'(?<!\S)@(?:"([^"\n]{1,999})"|(\S{1,999}))', call.prompt)[:SMALL_FOLDER]:
-        # Claude Code shows the model a file that is named as @FILE or @FILE#L10-20, with no Read.
-        name, start, end = re.findall(r"^(.*?)(?:#L(\d{1,7})(?:-(\d{1,7}))?)?[,.;:!?)]*$", in_quotes or bare)[0]
-        plan, path = Plan(ctx.settings, ctx.budget), absolute(from_home(name), call.cwd)
-        plan.add_file(READ, path if os.path.isfile(path) else "")
-        record_shown(ctx, plan.reads, range(int(start), int(end or start) + 1) if start else None)
-    return Verdict()
-
-
-def on_batch(ctx: Context, _call: Call) -> Verdict:
-    """The model is about to read everything that its calls were answered."""
-    if unread := ctx.ledger.find(Warned, actor=ctx.me.id, unread=NOT_EMPTY):
-        with ctx.ledger:
-            for row in unread:
-                ctx.ledger.update(row, unread="")
-    finish_calls(ctx, ctx.me)
-    return Verdict()
-
-
-def on_end(ctx: Context, call: Call) -> Verdict:
-    """After /clear, the session that begins next in this process takes over."""
-    if call.event == AGENT_END and not call.agent:
-        return Verdict()
-    finish_calls(ctx, ctx.me)
-    if not (call.source == "clear" and ctx.me.pid):
-        with ctx.ledger:
-            end_actor(ctx, ctx.me, "ended")
-    return Verdict()
-
-
-EVENTS = {
-    BEGIN: on_begin, PROMPT: on_prompt, BEFORE: on_before, AFTER: on_after, BATCH: on_batch, AGENT_END: on_end,
-    END: on_end,
-}  # fmt: skip
-
-
-def watch_own_work(ctx: Context, everything_too: bool) -> None:
-    """Looks for changes to the caller's work. While a script runs there, its end will do that, and see no file half
-    written."""
-    changed = look_over(ctx, None, ctx.me.id, -1 if everything_too else WATCHED)
-    if changed:
-        busy = {call.checkout for call in ctx.ledger.find(OpenCall, script=1) if is_live(ctx, call.actor)}
-        files = ctx.ledger.files(look_over(ctx, None, ctx.me.id)).values()  # all, so that one loss is one note
-        observe(ctx, {file.key: file.path for file in files if file.checkout not in busy})
-
-
-def is_free(ctx: Context, denial: Warned) -> bool:
-    """A denial over a live peer's uncommitted lines lasts as long as they do, and any other as long as the claim."""
-    has_lines = any(is_live(ctx, work.actor) for work in ctx.ledger.find(Work, key=denial.key, mark=denial.mark))
-    return not has_lines and not any(is_beneath(denial.key, claim.key) for claim in blockers(ctx, [denial.key]))
-
-
-def notice_endings(ctx: Context) -> None:
-    """Of the caller's claims made by hand, and of the claims that it was denied for."""
-    ledger, me = ctx.ledger, ctx.me
-    lapsed = ledger.find(Claim, actor=me.id, manual=1, until=Between(high=ctx.now))
-    free = [row for row in ledger.find(Warned, most=MAX_NOTES, actor=me.id, waiting=1) if is_free(ctx, row)]
-    if not lapsed and not free:
-        return
-    with ledger:
-        lapsed, free = list(filter(ledger.has, lapsed)), list(filter(ledger.has, free))  # unless another door was first
-        ledger.remove(*lapsed, *free)
-        wanted = [row.path for row in free if not ledger.one(Claim, key=row.key, actor=me.id)]
-        for kind, paths in ("lapsed", [claim.path for claim in lapsed]), ("free", wanted):
-            if paths:
-                ctx.tell(me, kind, paths)
-
-
-def take_notes(ctx: Context, verdict: Verdict) -> None:
-    if not waiting_notes(ctx):
-        return
-    with ctx.ledger:
-        for note in ctx.ledger.find(Note, most=MAX_NOTES, actor=ctx.me.id):
-            if verdict.notes and sum(map(len, verdict.notes)) + len(note.text) > MAX_CONTEXT:
-                break
-            ctx.ledger.remove(note)
-            verdict.notes.append(delivered(note))
-            if note.kind in ALERT_NOTES:
-                verdict.alerts.append(delivered(note).replace("You ", "This session ", 1))
-
-
-def awaits_event(ctx: Context) -> bool:
-    """Whether an actor of the caller's process has a note to hear, a denial to read or a call to finish."""
-    actors = ctx.ledger.find(Actor, most=MAX_VARIABLES, fate="", pid=ctx.me.pid)
-    numbers, find = [actor.id for actor in actors], ctx.ledger.one
-    waiting = find(Note, actor=numbers) or find(Warned, actor=numbers, unread=NOT_EMPTY)
-    return bool(waiting or find(OpenCall, actor=numbers, background=0) or not all(a.batches for a in actors))
-
-
-def mark_quiet(ctx: Context) -> None:
-    """It looks again after marking, so that a process with news, which unmarks after its commit, is not missed."""
-    marker = quiet_marker(ctx, ctx.me)
-    if ctx.me.pid and not os.path.exists(marker) and not awaits_event(ctx):
-        touch(marker)
-        if awaits_event(ctx):
-            remove_file(marker)
-
-
-def upkeep(ctx: Context) -> None:
-    """Once an hour, and after every so many copies, keeps the state folder within its limits."""
-    ledger, now, state = ctx.ledger, ctx.now, ctx.ledger.state()
-    if -MINUTE < now - state.swept < HOUR and state.grown < UPKEEP_AFTER:
-        return
-    # Ages are counted from the sweep before, so that one jump of the clock expires nothing.
-    last = min(state.swept, now)
-    old = Between(high=last - KEEP)
-    with ledger:
-        if ledger.state().swept != state.swept:
-            return
-        ledger.update(state, swept=now, grown=0, paused=min(state.paused, now))
-        ledger.bring_to_present(now)
-        # A stopped subagent's row says whose its lines are, for as long as they are kept.
-        ledger.drop(Actor, fate=["ended", "crashed"], heir=0, at=old)
-        ledger.drop(Actor, at=Between(high=last - KEEP_WORK))
-        ledger.drop(Claim, until=Between(high=last - DAY))
-        ledger.drop(OpenCall, at=Between(high=last - 2 * DAY))
-        for kind in (View, Warned, Note, Authorship, Script, Stashed):
-            ledger.drop(kind, at=old)
-        files, room = sorted(ledger.find(File), key=lambda file: (not file.dirty, -file.until)), MAX_VERSIONS
-        for file in files:
-            room -= file.size
-            if file.until < last or room < 0:
-                drop_file(ctx, file)
-        ledger.drop_orphans()
-    present_actors(ctx)
-    prune_losses(ctx.home, last - KEEP)
-    named = {path for file in files for path in copies_of(ctx, file)}
-    for folder, horizon in ("versions", last - MINUTE), ("quiet", last - KEEP), ("damaged", last - KEEP):
-        for path in {f"{ctx.home}/{folder}/{name}" for name in older_than(f"{ctx.home}/{folder}", horizon)} - named:
-            (remove_folder if folder == "damaged" else remove_file)(path)
-
-
-def is_last_event(ctx: Context, call: Call) -> bool:
-    """Whether no later event of this tool call is sure to reach the guard. That one does the routine work."""
-    if call.event == BEFORE:
-        return is_blind(call, ctx.me) or (ctx.idle and call.door == "command")
-    return not (call.event == AFTER and call.door == "server" and ctx.me.batches)
-
-
-def handle(ctx: Context, call: Call) -> Verdict:
-    ctx.disk_time = touch(f"{ctx.home}/ran/{call.host} {call.door} {call.event}")
-    ctx.me = find_caller(ctx, call, call.agent)
-    ctx.actors[ctx.me.id] = ctx.me
-    if ctx.me.fate:
-        return Verdict()
-    update_location(ctx, call)
-    verdict = EVENTS[call.event](ctx, call)
-    if verdict.denial or ctx.me.fate or call.event == END:
-        return verdict  # notes wait: a host may drop them beside a denial
-    may_be_last = is_last_event(ctx, call)
-    try:
-        if may_be_last:
-            tend_calls(ctx)
-            watch_own_work(ctx, everything_too=call.event in (BEGIN, PROMPT))
-            tend_stashes(ctx)
-            notice_endings(ctx)
-            upkeep(ctx)
-        if call.hears:
-            take_notes(ctx, verdict)
-        if may_be_last and (call.door, call.host) == ("command", "claude"):
-            mark_quiet(ctx)
-    except (Unchecked, Refusal, OSError) as error:  # notes that were taken are not to be lost with it
-        log_fault(ctx.settings, error)
-    return verdict
-
-
-def with_ledger(
-    settings: Settings, ledger: Ledger, budget: Budget, work: Callable[[Context], T], retries: int = 4
-) -> T:
-    """The work is done again if the ledger was damaged, was being rebuilt meanwhile, or was opened while read-only."""
-    try:
-        ledger.open(budget)
-        return work(Context(settings, ledger, budget))
-    except Exception as error:
-        is_outdated = isinstance(error, sqlite3.Error) and (ledger.has_moved() or "readonly" in str(error))
-        is_outdated = is_outdated or isinstance(error, Outdated)
-        is_damaged = not is_outdated and ledger.is_damaged(error)
-        ledger.close()
-        if not retries or not (is_outdated or is_damaged or "no such table" in str(error)):
-            raise
-    if is_damaged:
-        log(settings, "fault", "the ledger was damaged and has been set aside")
-        ledger.set_aside()
-    return with_ledger(settings, ledger, budget, work, retries - 1)
-
-
-# ======================================================================================================================
-# Payloads: from a payload to a Call, and from a Verdict to a reply
-# ======================================================================================================================
-
-
-def parsed(data: bytes) -> Any:
-    if len(data) > MB and data.count(b"{") + data.count(b"[") > 500_000:  # it would take hundreds of MB
-        raise Unchecked("the payload has too many parts")
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError):
-        raise Unchecked("the payload is not valid JSON") from None
-
-
-def host_of(payload: dict[str, Any], wired_for: str) -> str:
-    """Other hosts load Claude Code's hooks, so a hook wired for Claude Code must look at who is really calling."""
-    transcript = text_in(payload, "transcript_path").replace("\\", "/")
-    if wired_for != "claude":
-        return wired_for
-    if "conversation_id" in payload or "cursor_version" in payload:
-        return "cursor"
-    if "turn_id" in payload or "/rollout-" in transcript:
-        return "codex"
-    if "/.gemini/" in transcript or text_in(payload, "hook_event_name").startswith(("Before", "After")):
-        return "gemini"
-    return "copilot" if "timestamp" in payload else "claude"
-
-
-def call_from(payload: dict[str, Any], host: str) -> Call | None:
-    name = text_in(payload, "hook_event_name")
-    if name not in HOSTS[host].events:
-        return None
-    cwd = text_in(payload, "cwd") or "".join(texts_of(payload.get("workspace_roots"))[:1])
-    session = checked_id(text_in(payload, "conversation_id", "session_id"))
-    call = Call(host, HOSTS[host].events[name], session, absolute(re.sub("^/(?=.:)", "", cwd) if WINDOWS else cwd, ""))
-    call.agent = text_in(payload, "agent_id") and checked_id(text_in(payload, "agent_id"))
-    call.tool, call.id = text_in(payload, "tool_name")[:300], text_in(payload, "tool_use_id")[:200]
-    call.hears, call.by_person = name in HOSTS[host].hears.split(), name == "PreSkillShellCommand"
-    call.source = text_in(payload, "source", "reason")[:20]
-    call.prompt = text_in(payload, "prompt") if host == "claude" else ""
-    call.failed = name.endswith("Failure")
-    given, response = payload.get("tool_input"), payload.get("tool_response") or payload  # the server gets it flattened
-    if isinstance(given, str) and given.startswith("{"):  # and this as text
-        given = parsed(given.encode("utf-8", "surrogatepass"))
-    call.input = given if isinstance(given, dict) and payload.get("tool_target_is_remote") is not True else {}
-    call.task = text_in(response, "agentId", "task_id")
-    asked = True in (call.input.get("run_in_background"), call.input.get("is_background"))
-    is_moved = bool(text_in(response, "backgroundTaskId", "background_task"))
-    call.detached = call.tool in TOOLS and (asked or is_moved or call.tool == "Monitor")
-    translate(call, payload)
-    return call
-
-
-def translate(call: Call, payload: dict[str, Any]) -> None:
-    """Puts what other hosts spell in their own way into Claude Code's terms."""
-    given, response, context = (payload.get(name) for name in ("tool_input", "tool_response", "mcp_context"))
-    if call.host == "gemini" and isinstance(response, dict):
-        call.failed = bool(response.get("error")) or "\nExit Code: " in text_in(response, "llmContent")
-    if isinstance(context, dict):
-        call.tool = f"mcp__{text_in(context, 'server_name')}__{text_in(context, 'tool_name')}"
-    if isinstance(given, str) and given.lstrip().startswith("*** Begin Patch"):  # Copilot CLI calls it an Edit
-        call.tool, call.input = "apply_patch", {"command": given}
-    if call.host == "cursor":  # whose Write also edits in place, and which does not name an MCP tool's server
-        call.tool = "Edit" if call.tool == "Write" else re.sub("^MCP:", "mcp__cursor__", call.tool)
-    if WINDOWS and call.host != "claude" and TOOLS.get(call.tool) == SHELL:
-        call.tool = "PowerShell"  # their one shell tool runs that there
-
-
-def reply_for(host: str, event_name: str, verdict: Verdict) -> str:
-    """A call that passes gets no permission decision, so the host's own permission rules still apply."""
-    if verdict.denial and host == "gemini":
-        return json.dumps({"decision": "block", "reason": verdict.denial})
-    context = "\n".join(["Collision Guard:", *verdict.notes]) if verdict.notes else ""
-    inner = {
-        "permissionDecision": "deny" if verdict.denial else "",
-        "permissionDecisionReason": verdict.denial,
-        "additionalContext": context or (verdict.denial if host == "codex" else ""),  # Codex may drop a denial's reason
-    }
-    inner = {name: text for name, text in inner.items() if text}
-    outer = {  # one key that Codex does not know would let a denied write through
-        "hookSpecificOutput": inner and {"hookEventName": event_name, **inner},
-        {"cursor": "additional_context", "copilot": "additionalContext"}.get(host, ""): context,
-        "systemMessage": "\n".join(
-            f"Collision Guard: {line}" for line in verdict.alerts if host in ("claude", "gemini")
-        ),
-    }
-    reply = {name: value for name, value in outer.items() if name and value}
-    return json.dumps(reply) if reply or host == "cursor" else ""  # Cursor blocks on a reply that is not JSON
-
-
-class Door:
-    """A way in for hook events: the command hook, or the resident server."""
-
-    def __init__(self, name: str, wired_for: str, pid: int) -> None:
-        self.name, self.wired_for, self.pid = name, wired_for, pid
-        self.settings = Settings()
-        self.ledger = Ledger(self.settings.home)
-
-    def answer(self, read: Callable[[], Any]) -> str:
-        """The one error boundary of every hook: whatever goes wrong, the call passes."""
-        budget, host, call = Budget(), "cursor" if "CURSOR_VERSION" in os.environ else self.wired_for, None
-        try:
-            payload = read()
-            if not isinstance(payload, dict):
-                raise Unchecked("the payload is not a JSON object")
-            host = host_of(payload, self.wired_for)
-            verdict = Verdict()
-            if self.settings.mode != "off" and (call := call_from(payload, host)):
-                verdict = with_ledger(self.settings, self.ledger, budget, functools.partial(self.handle, call))
-            return reply_for(host, text_in(payload, "hook_event_name"), verdict)
-        except Exception as error:
-            log_fault(self.settings, error)
-            cause = escaped(
-                str(error) if isinstance(error, (Unchecked, OSError, sqlite3.Error)) else "a fault of its own"
-            )
-            alerts = unchecked_alert(call, cause) if call and call.event == BEFORE else []
-            if call and call.event == BEGIN:
-                alerts = [
-                    f"it cannot work with {escaped(self.settings.home)} ({cause}). Run: {guard_command()} selftest"
-                ]
-            return reply_for(host, "", Verdict(alerts=alerts))
-        finally:
-            if WINDOWS:  # where an open file would block recovery from a killed writer, and setting a damaged one aside
-                self.ledger.close()
-
-    def handle(self, call: Call, ctx: Context) -> Verdict:
-        call.door, call.pid = self.name, self.pid if call.host == "claude" else 0
-        verdict = handle(ctx, call)
-        self.pid = ctx.me.pid if call.pid and not ctx.me.fate else self.pid  # the session's own row knows it best
-        return verdict
-
-
-def claude_pid() -> int:
-    given = os.environ.get("CLAUDE_PID", "")
-    return int(given) if given.isdecimal() and len(given) < 10 else 0
+EVENTS[BEFORE] = on_before
 
 
 # ======================================================================================================================
@@ -8385,16 +8432,19 @@ def claude_pid() -> int:
 QUIET_TEST = '[ -e "${COLLISION_GUARD_HOME:-${XDG_STATE_HOME:-$HOME/.local/state}/collision-guard}/quiet/$CLAUDE_PID" ]'
 
 
-# Imported, the file is compiled once; run as a script, it would be compiled for every call. If the import fails, as on
-# bytecode that a full disk cut short, the source is run after all, and deletes that bytecode.
-# It always exits 0, and holds no quotes, which each shell treats in its own way. Its arguments are `hook`, the host and
-# the file.
+# It runs the top of the file that `save_top` has kept. If there is none for this version, it imports the file and keeps
+# one. If either fails, as on bytecode that a full disk cut short, the source is run, and deletes the bytecode.
+# It always exits 0, and holds no quotes, which each shell treats in its own way. Its arguments are `hook`, the host,
+# the start of the bytecode's name, the first section that this hook does not need, and the file.
 HOOK_CODE = (
-    "import atexit,gc,os,sys;atexit.register(os._exit,0);gc.disable();"
-    "__file__=sys.argv[3];sys.path.append(os.path.dirname(__file__));"
+    "import atexit,gc,io,marshal,os,sys;atexit.register(os._exit,0);gc.disable();"
+    "host,cache,end,__file__=sys.argv[2:];sys.path.append(os.path.dirname(__file__));"
     "sys.excepthook=lambda*_:exec(os.read(os.open(__file__,0),1<<24),globals());"
-    "import collision_guard;collision_guard.hook(sys.argv[2])"
+    "top=os.path.join(sys.path[-1],cache+end+os.extsep+sys.implementation.cache_tag);"
+    "os.path.exists(top)and exec(marshal.loads(io.FileIO(top).read()));"
+    "import collision_guard;collision_guard.save_top(top,end);collision_guard.hook(host)"
 )
+BYTECODE = "__pycache__/collision_guard."
 GONE = "Collision Guard is off: its file or its Python has moved. Run its install command again."
 
 
@@ -8407,16 +8457,17 @@ def in_any_shell(sh_command: str, python_arguments: str, alert: str = "") -> str
     return f"echo \\' >/dev/null; {sh_command}; exit 0 #' >$null; {powershell}; exit 0"
 
 
-def hook_handler(host: str, file: str, event: str = "", reads: bool = False) -> dict[str, Any]:
+def hook_handler(host: str, file: str, event: str = BEFORE, reads: bool = False) -> dict[str, Any]:
     """It must not fail, even with the file or Python gone: some exit codes block the call. A relative file is one in
     the project, for which the command must work in every clone and on every system."""
     handler: dict[str, Any] = {"type": "command", "timeout": 10_000 if host == "gemini" else 3 if event == END else 10}
     python, path = shell_word(sys.executable), shell_word(file)
     quiet = f"{QUIET_TEST} || " if host == "claude" and event in (AFTER, BATCH) and not reads else ""
     if not os.path.isabs(file):
-        top = "$(git rev-parse --show-toplevel)" if host == "codex" else "$CLAUDE_PROJECT_DIR"
-        python, path = '"${COLLISION_GUARD_PYTHON:-python3}"', f'"{top}/{file}"'
-    words = f'-IS -c "{HOOK_CODE}" hook {host} '
+        project = "$(git rev-parse --show-toplevel)" if host == "codex" else "$CLAUDE_PROJECT_DIR"
+        python, path = '"${COLLISION_GUARD_PYTHON:-python3}"', f'"{project}/{file}"'
+    top = [BYTECODE + "above", "Wiring" if event == BEFORE else "Shell"]
+    words = f'-IS -c "{HOOK_CODE}" hook {host} {" ".join(top)} '
     is_there = f"[ -f {path} ] && command -v {python} >/dev/null"
     alert = (
         f'{is_there} || echo "{{\\"systemMessage\\": \\"{GONE}\\"}}"; ' if event == BEGIN and host != "codex" else ""
@@ -8426,7 +8477,7 @@ def hook_handler(host: str, file: str, event: str = "", reads: bool = False) -> 
             f"{alert}{quiet}{python} {words}{path} 2>/dev/null", words + path.replace("$C", "$env:C", 1), alert and GONE
         )
     elif WINDOWS and host == "claude":  # which may use Git Bash or PowerShell, so no shell is used at all
-        return {**handler, "command": sys.executable, "args": ["-IS", "-c", HOOK_CODE, "hook", host, file]}
+        return {**handler, "command": sys.executable, "args": ["-IS", "-c", HOOK_CODE, "hook", host, *top, file]}
     elif WINDOWS:
         python, path = ("'" + text.replace("'", "''") + "'" for text in (sys.executable, file))
         command = f"try {{ & {python} {words}{path} }} catch {{}}; exit 0"
@@ -8695,7 +8746,7 @@ def drive(folder: str, session: str, event: str, tool: str, target: str, number:
         name: value for name, value in os.environ.items() if not name.startswith(("COLLISION_GUARD_", "CURSOR_"))
     }
     environment.update(COLLISION_GUARD_HOME=folder + "/state", CLAUDE_PID=str(os.getpid()))
-    handler = hook_handler("claude", folder + "/collision_guard.py")
+    handler = hook_handler("claude", folder + "/collision_guard.py", CLAUDE_EVENTS[event], reads=True)
     command = [handler["command"], *handler["args"]] if "args" in handler else ["/bin/sh", "-c", handler["command"]]
     done = subprocess.run(
         command, input=json.dumps(payload).encode(), env=environment, capture_output=True, check=False
@@ -10107,7 +10158,7 @@ COMMANDS: dict[str, tuple[Callable[[Request], str | bytes], str, Sequence[tuple[
 
 
 # ======================================================================================================================
-# Doors: the ways in
+# Entries: the resident server and the command line
 # ======================================================================================================================
 
 # --- Server -----------------------------------------------------------------------------------------------------------
@@ -10248,38 +10299,7 @@ class Server(Door):
             return {"content": [{"type": "text", "text": text}], "isError": True}
 
 
-# --- Entry ------------------------------------------------------------------------------------------------------------
-# The command hook and the command line.
-
-
-def read_payload() -> Any:
-    """As bytes: on Windows, text would come in the local code page. Input past the limit is drained and dropped."""
-    chunks, size, deadline = [], 0, time.monotonic() + 1
-    if sys.platform != "win32":
-        os.set_blocking(0, False)  # a host that never closes the pipe must not hold up its own call
-    while time.monotonic() < deadline:
-        try:
-            chunk = os.read(0, 1 << 16)
-        except BlockingIOError:
-            import select
-
-            select.select([0], [], [], 0.05)
-            continue
-        if not chunk:
-            break
-        size += len(chunk)
-        chunks += [chunk] if size <= MAX_PAYLOAD else []
-    if size > MAX_PAYLOAD:
-        raise Unchecked("the payload is too large")
-    return parsed(b"".join(chunks))
-
-
-def hook(host: str = "claude", door: str = "command") -> None:
-    """Answers one event and ends the process, without the interpreter's clean-up, which takes longer than the check."""
-    try:
-        emit(Door(door, host, claude_pid()).answer(read_payload))
-    finally:
-        os._exit(0)
+# --- Command line -----------------------------------------------------------------------------------------------------
 
 
 def parse_arguments(words: Sequence[str]) -> dict[str, Any]:
@@ -10325,10 +10345,10 @@ def main() -> int:
     words = sys.argv[1:]
     if not words and not os.isatty(0):
         hook()
-    if words[:1] == ["hook"] and words[1:2] and words[1] in HOSTS:  # the import in HOOK_CODE has failed
-        import importlib.util
-
-        remove_file(importlib.util.cache_from_source(__file__))
+    if words[:1] == ["hook"] and words[1:2] and words[1] in HOSTS:  # HOOK_CODE has failed to load the bytecode
+        folder, start = os.path.split(os.path.join(os.path.dirname(__file__), BYTECODE))
+        for name in (name for name in names_in(folder) if name.startswith(start)):
+            remove_file(f"{folder}/{name}")
         hook(words[1])
     if words == ["serve"]:
         Server().serve(sys.stdin.buffer)

@@ -2,7 +2,7 @@
 
 The suite starts the guard some ten thousand times, and to start Python takes several times as long as a hook's work.
 A fork is still a process of its own, with its own parent, folder, environment and streams, and it enters by `main`.
-Tests of the wiring, of the package and in real Claude Code start Python itself. So does every test where FORKS is false.
+Tests of the wiring, of the package and in real Claude Code start Python itself, as all do if TEST_NO_FORKS is set.
 """
 
 import atexit
@@ -22,8 +22,8 @@ FORKS = sys.platform == "linux" and not os.environ.get("TEST_NO_FORKS")
 PATIENCE = 120  # seconds
 READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "LD_LIBRARY_PATH")  # each set of values needs an origin of its own
 
-# The origin forks a parent for each request. That runs the code in a child, and reports its pid and how the child ended.
-# Given no code, it waits for the end of its input.
+# The origin forks a parent for each request. That runs the code in a child, and reports its own pid and how the child
+# ended. Given no code, it waits for the end of its input.
 ORIGIN = """
 import argparse, bisect, difflib, fnmatch, gc, json, os, shutil, signal, socket, subprocess, sys, tempfile, threading
 sys.path.append(sys.argv[1])

@@ -101,3 +101,30 @@ def test_a_waiting_formatter_is_not_credited_with_a_peers_edit(w):
     b.edit(CART, read=False, ends_batch=False)
     b.write(TAX)
     assert b.id in a.bash(f"git checkout -- {CART}").denial
+
+
+def moved_to_the_background(agent, command, begun):
+    """The host gives up waiting for a command that has done `begun` so far."""
+    fields = {"tool_name": "Bash", "tool_input": {"command": command}, "tool_use_id": "slow"}
+    agent.event("PreToolUse", **fields)
+    agent.world.sh(begun)
+    agent.event("PostToolUse", **fields, background_task="task")
+    agent.event("PostToolBatch")
+
+
+def test_a_log_that_it_began_before_the_host_moved_it_there_stays_its_own(each_door):
+    a = each_door.session()
+    moved_to_the_background(a, "serve > state.txt", "echo starting > state.txt")
+    for minute, word in enumerate(["alpha", "beta", "gamma"], 1):
+        each_door.sh(f"echo {word} > state.txt")
+        each_door.later(2 * minute)
+        assert a.read(TAX).silent
+
+
+def test_what_it_writes_after_the_host_moved_it_there_is_watched(each_door):
+    a = each_door.session()
+    moved_to_the_background(a, f"build; echo precious >> {PAY}", "true")
+    each_door.sh(f"echo precious >> {PAY}")
+    assert a.read(TAX).silent
+    each_door.sh(f"git checkout -- {PAY}")
+    assert "gone" in a.read(TAX).notes and "precious" in rescued(each_door)

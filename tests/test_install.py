@@ -1,5 +1,6 @@
 """`install` and `uninstall`, for each host and scope, and the hook commands that they write."""
 
+import dis
 import json
 import os
 import re
@@ -383,12 +384,39 @@ def test_bytecode_that_was_cut_short_is_replaced_unaided(w, host, size):
     copy = Copy(w, host)
     w.session().edit(PAY)
     copy.write_to_pay()
-    (bytecode,) = copy.script.parent.rglob("*.pyc")
-    whole = bytecode.stat().st_size
-    os.truncate(bytecode, size)
+    whole = {path: path.stat().st_size for path in copy.script.parent.glob("__pycache__/*")}
+    assert len(whole) == 2  # the module, and the top of it that this hook needs
+    for path in whole:
+        os.truncate(path, size)
     assert "stopped this call" in copy.write_to_pay(session="second")
     assert "stopped this call" in copy.write_to_pay(session="third")
-    assert bytecode.stat().st_size == whole
+    assert all(path.stat().st_size > size + 100_000 for path in whole)
+
+
+@posix_only
+def test_a_hook_runs_from_the_top_that_it_saved_until_the_file_changes(w):
+    copy = Copy(w, "claude")
+    w.session().edit(PAY)
+    copy.write_to_pay()
+    (module,) = copy.script.parent.rglob("*.pyc")
+    module.unlink()
+    assert "stopped this call" in copy.write_to_pay(session="second") and not module.exists()
+    copy.script.write_bytes(copy.script.read_bytes().replace(b"stopped this call", b"checked this call"))
+    for session in "third", "fourth":
+        assert "checked this call" in copy.write_to_pay(session=session)
+
+
+@pytest.mark.parametrize("section", ["Shell", "Wiring"])
+def test_the_top_of_the_file_uses_nothing_beneath_it(section):
+    top, banner, _ = (PROJECT / "collision_guard.py").read_text(encoding="utf-8").partition(f"\n# {section}:")
+    module = {"__name__": "top"}
+    exec(top, module)
+    used, waiting = set(), [compile(top, "top", "exec")]
+    for code in waiting:
+        waiting += [constant for constant in code.co_consts if hasattr(constant, "co_code")]
+        used.update(step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL")
+    assert banner and "handle" in used
+    assert {name for name in used if name not in module and hasattr(guard, name)} <= {"__file__"}
 
 
 @posix_only

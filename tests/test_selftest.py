@@ -12,7 +12,6 @@ from world import PAY, PROJECT
 
 import collision_guard as guard
 
-ENTRY = 'if __name__ == "__main__":'
 # A name in the guard, what is put in its place, and the check that must then fail.
 BREAKAGES = {
     "silent": ("reply_for", "lambda *_: ''", "a write to a held file is denied"),
@@ -27,13 +26,12 @@ BREAKAGES = {
 }
 
 
-def alone(w, patch=""):
-    """The one file, with nothing beside it."""
+def alone(w, name="", stand_in=""):
+    """The one file, with nothing beside it, and with the stand-in in place of that function."""
     source = (PROJECT / "collision_guard.py").read_text(encoding="utf-8")
-    assert source.count(ENTRY) == 1
     script = w.folder / "on its own/collision_guard.py"
     script.parent.mkdir()
-    script.write_text(source.replace(ENTRY, f"{patch}\n{ENTRY}"), encoding="utf-8")
+    script.write_text(source.replace(f"\ndef {name}(", f"\n{name} = {stand_in}\ndef unused("), encoding="utf-8")
     return script
 
 
@@ -63,7 +61,7 @@ def test_it_passes_with_the_file_copied_alone_and_leaves_nothing_behind(w):
 def test_it_fails_when_the_guard_is_broken(w, breakage):
     name, stand_in, check = BREAKAGES[breakage]
     assert callable(getattr(guard, name))
-    done = selftest(w, alone(w, f"{name} = {stand_in}"))
+    done = selftest(w, alone(w, name, stand_in))
     assert done.returncode == 1 and "FAILED" in done.stdout and "Self-test passed" not in done.stdout
     assert any(check in line for line in failures(done)), done.stdout
 

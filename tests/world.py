@@ -288,7 +288,9 @@ class World:
         command, cwd, env = self.command(*words), cwd or self.root, {**self.env, **(env or {})}
         if self.forks:
             return forked_run(command, cwd, env, stdin)
-        return subprocess.run(command, input=stdin, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=120)
+        return subprocess.run(
+            command, input=stdin, cwd=cwd, env=env, capture_output=True, encoding="utf-8", timeout=120
+        )
 
     def later(self, minutes):
         """Sets the guard's clock to this many minutes after the real time."""
