@@ -1191,12 +1191,13 @@ def weight(text: bytes) -> int:
     return len(essence(text).translate(None, b"[]{}"))
 
 
-def shared_length(old: Sequence[Any], new: Sequence[Any]) -> int:
-    """Of their common start. Halving leaves the comparing to C."""
+def shared_length(old: Sequence[Any], new: Sequence[Any], at_end: bool = False) -> int:
+    """Of their common start, or end. Halving leaves the comparing to C."""
     low, high = 0, min(len(old), len(new))
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if old[low:middle] == new[low:middle] else (low, middle - 1)
+        part = slice(-middle, -low or None) if at_end else slice(low, middle)
+        low, high = (middle, high) if old[part] == new[part] else (low, middle - 1)
     return low
 
 
@@ -1226,7 +1227,7 @@ def anchors(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]]
 def unequal_spans(old: Sequence[bytes], new: Sequence[bytes], depth: int = 4) -> Iterator[tuple[int, int, int, int]]:
     """Each `old[a:b]` that `new[c:d]` has replaced, in order."""
     start = shared_length(old, new)
-    end = shared_length(old[start:][::-1], new[start:][::-1])
+    end = shared_length(old[start:], new[start:], at_end=True)
     old, new = old[start : len(old) - end], new[start : len(new) - end]
     found = anchors(old, new) if depth and not set(old).isdisjoint(new) else []
     if not found:
@@ -1243,7 +1244,7 @@ def differences(old: bytes, new: bytes) -> list[Splice]:
     if not (is_text(old) and is_text(new)):
         return [Splice(0, len(old), new)] if old != new else []
     start = old.rfind(b"\n", 0, shared_length(old, new)) + 1
-    tail = old[len(old) - shared_length(old[start:][::-1], new[start:][::-1]) :].partition(b"\n")[2]
+    tail = old[len(old) - shared_length(old[start:], new[start:], at_end=True) :].partition(b"\n")[2]
     before, after = (lines_of(text[start : len(text) - len(tail)]) for text in (old, new))
     at = offsets_of(before, start)
     splices = [Splice(at[a], at[b], b"".join(after[c:d])) for a, b, c, d in unequal_spans(before, after)]
@@ -3450,6 +3451,7 @@ class Look:
         self.known, self.file = known, File(**vars(known)) if known else File(key=key, path=path)
         self.status = status_of(path)  # before the content, so that a write in between shows at the next look
         self.before = self.content = content_of(path)
+        self.digest = digest_of(self.content)
         self.checkout = ctx.checkout(os.path.dirname(path))
         self.name = self.checkout.name_of(path) if self.checkout else ""
         self.weave = Weave(self.content, Change(NOBODY, FOUND))
@@ -3555,7 +3557,7 @@ def is_wrongly_blamed(look: Look) -> bool:
     intent, call = look.intent, look.call
     if not (intent and call and look.harmed) or intent.how not in (EDIT, REPLACE):
         return False
-    is_foretold = intent.digest == digest_of(look.content)
+    is_foretold = intent.digest == look.digest
     is_doubtful = not is_foretold if intent.digest else call.background and intent.how == EDIT
     return bool(is_doubtful) and not any(p.here and p.born.tick == look.step.tick for p in look.weave.pieces())
 
@@ -3611,7 +3613,7 @@ class Survey:
     def suspect(self, look: Look) -> int:
         """A change belongs to the call that named the file, else to the only session that runs a script there, else to
         nobody. Of several calls that named it, one that foretold the result is likeliest, then one that ended."""
-        ctx, digest = self.ctx, digest_of(look.content)
+        ctx, digest = self.ctx, look.digest
 
         def likelihood(intent: Intent) -> tuple[int, ...]:
             is_foreground = not self.calls[intent.call].background
@@ -3638,7 +3640,7 @@ class Survey:
         step.began = 0 if file.private and not step.seen else actor.parent or actor.id
         if look.intent and look.call:
             step.is_unattended = bool(look.call.background)
-            if look.intent.stop and look.intent.digest != digest_of(look.content):
+            if look.intent.stop and look.intent.digest != look.digest:
                 step.foretold = range(look.intent.start, look.intent.stop)
             step.how, step.quotes = look.intent.how, bool(look.intent.quotes)
             in_place = step.how == EDIT and not (look.call.script or look.call.background)  # such as `sed -i` or `>>`
@@ -3975,7 +3977,7 @@ def store_weave(ctx: Context, look: Look, tick: int, is_needed: bool) -> list[st
     # A second write within the same tick of the disk's clock would leave the same stamp. So a stamp that fresh gets
     # this event's seed after it: to this event it still matches, and the next one looks again.
     is_racy = status and abs(change_time(status) - ctx.disk_time) < DISK_TICK
-    file.stamp, file.digest = stamp_of(status) + ("?" + ctx.seed if is_racy else ""), digest_of(look.content)
+    file.stamp, file.digest = stamp_of(status) + ("?" + ctx.seed if is_racy else ""), look.digest
     file.tick = look.step.tick or file.tick or tick
     file.is_new = file.is_new or bool(look.content[0] and not look.before[0])
     if status and look.content[0] != LINK:
@@ -4264,13 +4266,12 @@ def find_rivals(ctx: Context, actor: int, keys: Sequence[str]) -> Iterator[tuple
 
 def same_number(ctx: Context, file: File) -> list[File]:
     """Other new files in the same folder of any worktree whose names start like `0042_`. A date is no such number."""
-    number = re.fullmatch(r"(.*[/ ]V?(?!\d{8}\D)\d{3,}[_-])[^\d/][^/]*", file.twin) if file.is_new else None
+    if not (file.is_new and os.path.basename(file.path).removeprefix("V")[:3].isdecimal()):
+        return []
+    number = re.fullmatch(r"(.*[/ ]V?(?!\d{8}\D)\d{3,}[_-])[^\d/][^/]*", file.twin)
     others = ctx.ledger.find(File, twin=starting(number[1]), is_new=1) if number else []
-    return [
-        other
-        for other in others
-        if other.twin != file.twin and other.twin.count("/") == file.twin.count("/") and os.path.exists(other.path)
-    ]
+    beside = (other for other in others if other.twin != file.twin and other.twin.count("/") == file.twin.count("/"))
+    return [other for other in beside if os.path.exists(other.path)]
 
 
 def tell_of_rivals(ctx: Context, reader: Actor, rivals: Iterable[tuple[str, File, File, int]]) -> None:
