@@ -45,6 +45,7 @@ is used, no regular expression is compiled before it is needed, and a hook loads
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import json
@@ -1343,11 +1344,12 @@ def is_made(base: bytes, splice: Splice, near: Sequence[Splice]) -> bool:
     low = base.rfind(b"\n", 0, max(0, min(other.start for other in (splice, *near)) - NEARBY)) + 1
     before = base[low : max(other.end for other in (splice, *near)) + NEARBY]
     after = spliced(before, [Splice(other.start - low, other.end - low, other.text) for other in near])
-    lines = b"\n" + (splice.text or base[splice.start : splice.end])
-    gain = (b"\n" + after).count(lines) - (b"\n" + before).count(lines)
-    if splice.text:
-        return gain > 0 and weight(lines) > 0
-    return gain < 0 and not any(other.text for other in near if splice.start < other.end and other.start < splice.end)
+    if splice.text:  # line by line, since others may have come between them
+        gained = collections.Counter(lines_of(after)) - collections.Counter(lines_of(before))
+        return weight(splice.text) > 0 and all(line in gained for line in lines_of(splice.text) if weight(line))
+    lines = b"\n" + base[splice.start : splice.end]
+    is_gone = (b"\n" + after).count(lines) < (b"\n" + before).count(lines)
+    return is_gone and not any(other.text for other in near if splice.replaces_part_of(other))
 
 
 def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
@@ -1505,6 +1507,7 @@ class Step:
         self.removes = False  # it leaves no file
         self.quotes = False  # it is an edit that quotes the lines that it changes
         self.deliberate = False  # it worked on the present version, so it brings nobody's lines back by chance
+        self.is_from_read = False  # it is a stale copy, but of the very version that its writer read
 
     def has_foretold(self, splice: Splice) -> bool:
         """What changed elsewhere in the file may be a hook's doing, or the person's while the Edit awaited approval."""
@@ -1788,6 +1791,10 @@ def may_stem_from(pieces: list[Piece], tick: int, written: set[bytes], was_read:
 def rewind(pieces: list[Piece], new: bytes, splices: Sequence[Splice], step: Step) -> bool:
     """A stale copy is an earlier version with a few changes of its writer's. So the pieces are put as they were in the
     version that it is nearest to, and what then still differs is the writer's. Returns whether any had to be."""
+
+    def flipped_since(tick: int) -> set[Piece]:
+        return {piece for piece in pieces if piece.here != piece.was_here_at(tick)}
+
     ticks = sorted({tick - 1 for piece in pieces for tick in piece.flips if tick > step.seen})[-MAX_REWIND:]
     read = [step.seen] if step.how == REPLACE and step.seen else []
     least = distance(text_of(pieces), splices)
@@ -1800,7 +1807,8 @@ def rewind(pieces: list[Piece], new: bytes, splices: Sequence[Splice], step: Ste
             old = b"".join(piece.text for piece in pieces if piece.was_here_at(tick))
             gap = distance(old, (part for splice in differences(old, new) for part in classified(old, splice)))
             if gap < least or (tick in read and not best):
-                best, least = {piece for piece in pieces if piece.here != piece.was_here_at(tick)}, gap
+                best, least = flipped_since(tick), gap
+    step.is_from_read = bool(read) and best == flipped_since(step.seen)
     flip_back(pieces, best)
     return bool(best)
 
@@ -1860,8 +1868,10 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
 
 
 def take_away(piece: Piece, change: Change, step: Step, harms: bool, may_be_redone: bool) -> None:
-    """A removal that was undone and is made again, as by `git stash pop`, is its first maker's."""
-    is_redone = may_be_redone and piece.is_only_back() and piece.was and not step.deliberate
+    """A removal stays its first maker's if a stale copy makes it too, or if it was undone and is made again by chance,
+    as by `git stash pop`."""
+    is_meant = step.deliberate or step.is_from_read
+    is_redone = may_be_redone and piece.is_only_back() and not (piece.was and is_meant)
     if harms and piece.born.kind == COSMETIC and not piece.head:
         # The whole reformatting becomes the step's, or the old line could be committed beside the new one.
         piece.born.actor = step.actor

@@ -1063,3 +1063,39 @@ def test_a_committed_removal_that_its_writer_saved_twice_is_restored_after_a_sta
     b.insist(b.write(PAY, LINES.replace("line 30", "second") + "more\n"))
     ran(b.guard("restore", restore_id(b.heard)))
     assert w.text(PAY) == whole + "more\n"
+
+
+def test_what_a_stale_copy_removes_on_purpose_is_its_writers_though_a_peer_once_removed_it_too(w):
+    a, b = w.sessions(2)
+    b.swap(PAY, "line 10\n", "")
+    ran(b.guard("undo", PAY))
+    a.read(PAY)
+    b.swap(PAY, "line 30", "second")
+    a.insist(a.write(PAY, LINES.replace("line 10\n", "")))
+    assert (owned(a), owned(b)) == (["-line 10"], [])
+
+
+def test_a_removal_that_a_stale_copy_makes_too_stays_its_first_makers(w):
+    a, b = w.sessions(2)
+    a.read(PAY)
+    b.swap(PAY, "line 10\n", "")
+    a.insist(a.write(PAY, LINES.replace("line 10\n", "").replace("line 05", "precious")))
+    assert (owned(a), owned(b)) == (MINE, ["-line 10"])
+    assert is_calm(a, b)
+
+
+@pytest.mark.parametrize(
+    ("retyped", "result"),
+    [
+        ("first lost\nin between\nsecond lost\n", "first lost\nin between\nsecond lost\n"),
+        ("something else\n", "first lost\nsecond lost\nsomething else\n"),
+    ],
+)
+def test_restore_brings_back_only_lines_that_were_not_typed_in_again(w, retyped, result):
+    a, b = w.sessions(2)
+    b.read(PAY)
+    a.swap(PAY, "line 05\n", "first lost\nsecond lost\nline 05\n")
+    b.insist(b.write(PAY, LINES))
+    a.swap(PAY, "line 05\n", retyped + "line 05\n")
+    ran(take_back(a))
+    assert w.text(PAY) == LINES.replace("line 05\n", result + "line 05\n")
