@@ -1870,8 +1870,8 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
 def take_away(piece: Piece, change: Change, step: Step, harms: bool, may_be_redone: bool) -> None:
     """A removal stays its first maker's if a stale copy makes it too, or if it was undone and is made again by chance,
     as by `git stash pop`."""
-    is_meant = step.deliberate or step.is_from_read
-    is_redone = may_be_redone and piece.is_only_back() and not (piece.was and is_meant)
+    is_meant = (step.deliberate or step.is_from_read) if piece.was else step.how == MOVE
+    is_redone = may_be_redone and piece.is_only_back() and not is_meant
     if harms and piece.born.kind == COSMETIC and not piece.head:
         # The whole reformatting becomes the step's, or the old line could be committed beside the new one.
         piece.born.actor = step.actor
