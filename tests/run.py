@@ -39,8 +39,8 @@ NODE_HOOK_PACKAGES = ["husky@9.1.7", "lint-staged@17.7.1"]
 
 # These start first, slowest first, so that no long file is left running alone at the end. The rest go by size.
 SLOWEST = """
-    damage claude_code upgrade faults git notes simulation commit sharing lines commands races bad_input claims hosts
-    rescue upkeep
+    claude_code lines damage commit upgrade install bad_input selftest hosts sharing faults simulation git reach notes
+    shell plugin commands upkeep claims rescue races package
 """.split()
 # The options that mean the same when each file has its own pytest. An unknown one may not, so it gets a single pytest.
 SHAREABLE = re.compile(r"-[qvl]+|-[rkmW].+|--(quiet|verbose|showlocals|(tb|color|durations|durations-min)=.+)")

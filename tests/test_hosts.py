@@ -32,6 +32,7 @@ class Host:
         if wiring == "plugin":
             settings = PROJECT / "hooks/hooks.json"
             self.env.update(CLAUDE_PLUGIN_ROOT=str(PROJECT), CLAUDE_PLUGIN_DATA=str(world.folder / "data"))
+            (world.folder / "data").mkdir(exist_ok=True)
         else:
             assert world.guard("install", "--host", wiring or self.name).returncode == 0
             settings = world.home / SETTINGS[wiring or self.name]

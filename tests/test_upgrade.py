@@ -535,6 +535,7 @@ def test_old_hook_commands_guard_with_the_present_file(old, w, release, wiring):
     elif wiring == "plugin":
         settings = (release / "hooks/hooks.json").read_text(encoding="utf-8")
         env.update(CLAUDE_PLUGIN_ROOT=str(folder), CLAUDE_PLUGIN_DATA=str(w.folder / "data"))
+        (w.folder / "data").mkdir()
     else:
         install(w, script, "--scope", wiring)
         settings = (folder.parent / "settings.json").read_text(encoding="utf-8")

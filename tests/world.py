@@ -1,6 +1,8 @@
 """A scratch machine with stand-in sessions that talk to the real guard through its real doors."""
 
+import atexit
 import ctypes
+import functools
 import itertools
 import json
 import os
@@ -185,6 +187,22 @@ class Agent:
         self.host.wait()
 
 
+@functools.cache
+def first_commit():
+    """The project as every world begins with it. To copy it is several times faster than to have git make it."""
+    root = Path(tempfile.mkdtemp(prefix="first-commit-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    for name in FILES:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(LINES.encode())
+    env = {name: os.environ[name] for name in ("PATH", "SYSTEMROOT") if name in os.environ}
+    steps = ["init -q -b main --template=", "config user.name Dev", "config user.email dev@example.invalid"]
+    for step in [*steps, "add .", "commit -qm start", "branch feature"]:
+        subprocess.run(["git", *step.split()], cwd=root, env={**env, "GIT_CONFIG_NOSYSTEM": "1"}, check=True)
+    root.chmod(0o755)
+    return root
+
+
 class World:
     """A git project in `root`, with a scratch HOME and a bare environment. `door` is "server" or "command"."""
 
@@ -209,17 +227,7 @@ class World:
         for name in "sudo systemctl service docker podman brew launchctl pm2 supervisorctl".split():
             self.script(name, "exit 0")  # no real service is ever touched
         self.later(0)
-        for name in FILES:
-            (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.root / name).write_bytes(LINES.encode())
-        steps = ["git init -q -b main --template=", "git config user.name Dev"]
-        steps += ["git config user.email dev@example.invalid", "git add .", "git commit -qm start"]
-        steps += ["git branch feature"]
-        if os.name == "nt":  # which may have no bash
-            for step in steps:
-                subprocess.run(step.split(), cwd=self.root, env=self.env, capture_output=True, check=True)
-        else:
-            self.sh(" && ".join(steps))
+        shutil.copytree(first_commit(), self.root)
 
     def script(self, name, body):
         body = self.for_linux(body) if WINE else body
