@@ -1712,33 +1712,30 @@ def undo_changes(pieces: Sequence[Piece], is_chosen: Callable[[Change], bool]) -
             piece.flip()
 
 
-def undo_forgotten(pieces: list[Piece], splices: Sequence[Splice], step: Step) -> bool:
-    """Undoes the unseen changes that the new text lacks, if no one version explains that. A plain diff would pair their
-    lines with look-alikes of the writer's own. Returns whether there were any."""
+def forgotten_in(pieces: list[Piece], splices: Sequence[Splice]) -> Callable[[Piece], bool]:
+    """A test for the pieces that the new text lacks: the splices take them away, and do not have them elsewhere."""
     places = cut(pieces, "here", splices)
     changed = [splice for splice in splices if splice.kind == CHANGED]
     written = {essence(line) for splice in changed for line in lines_of(splice.text)}
-    missing = {piece for splice in changed for piece in pieces[places[splice.start] : places[splice.end]] if piece.here}
-    members: dict[Change, list[Piece]] = {}
-    for piece in pieces:
-        for change in {piece.born, piece.died or piece.born}:
-            members.setdefault(change, []).append(piece)
-    found = False
-    for change in sorted(members, key=lambda change: -change.tick):
-        brought = [p for p in members[change] if p.born is change and p.here and step.may_predate(p)]
-        gone = [p for p in brought if p in missing and not written.issuperset(map(essence, lines_of(p.text)))]
-        lost, whole = (sum(weight(piece.text) for piece in some) for some in (gone, brought))
+    kept = {piece for piece in pieces if piece.here}
+    kept.difference_update(*(pieces[places[splice.start] : places[splice.end]] for splice in changed))
+    return lambda piece: piece not in kept and not written.issuperset(map(essence, lines_of(piece.text)))
+
+
+def undo_forgotten(pieces: list[Piece], splices: Sequence[Splice], step: Step) -> bool:
+    """Undoes the unseen changes that the new text lacks, if no one version explains that. A plain diff would pair their
+    lines with look-alikes of the writer's own. Returns whether there were any."""
+    is_forgotten, found = forgotten_in(pieces, splices), False
+    brought_by, taken_by = grouped(pieces, lambda piece: piece.born), grouped(pieces, lambda piece: piece.died)
+    for change in sorted(brought_by, key=lambda change: -change.tick):  # undoing one may bring back an earlier one
+        brought = [piece for piece in brought_by[change] if piece.here and step.may_predate(piece)]
+        lost, whole = (sum(weight(piece.text) for piece in some) for some in (filter(is_forgotten, brought), brought))
         # A script or a person may have worked on the present version. Then most of the change is still there.
-        if not lost or (step.how != REPLACE and 2 * lost <= whole):
-            continue
-        found = True
-        for piece in members[change]:
-            if piece in brought:
+        if lost and (step.how == REPLACE or 2 * lost > whole):
+            found = True
+            for piece in [*brought, *(piece for piece in taken_by.get(change, ()) if not piece.here)]:
                 piece.flip()
-                piece.died = None
-            elif piece.died is change and not piece.here:
-                piece.flip()
-                missing.add(piece)
+                piece.died = piece.died if piece.here else None
     coalesce(pieces)
     return found
 
@@ -3473,6 +3470,7 @@ class Look:
         self.source: File | None = None  # the file that was moved here
         self.moved_away = False
         self.harmed: dict[int, list[Piece]] = {}  # by writer
+        self.tally: dict[int, list[int]] = {}  # of each writer's work afterwards
         self.resets: set[str] = set()  # the commits that HEAD has been reset to since the last look
         self.committed: dict[str, set[int]] = {}  # the writers whose work each commit took in
 
@@ -3864,6 +3862,11 @@ class Damage:
         if self.stash and self.writer.id > NOBODY:
             ctx.ledger.put(Stashed(key=self.stash, actor=self.writer.id, checkout=self.checkout, loss=loss, at=ctx.now))
 
+    def log(self, ctx: Context) -> None:
+        if self.outcome != "copy only":
+            kind = "saved" if self.outcome in ("set aside", "built on") else "lost"
+            ctx.log(kind, self.writer, f"{listed(self.loss.paths(), '', 3)} saved as {self.loss.id}")
+
 
 def damages_in(ctx: Context, looks: Sequence[Look]) -> list[Damage]:
     damages: dict[str, Damage] = {}
@@ -3945,45 +3948,51 @@ def look_over(ctx: Context, checkout: str | None = None, actor: int = 0, most: i
 
 def record(ctx: Context, survey: Survey) -> bool:
     """Writes the copies, and then lets the ledger name them. Returns False if another process got to a file first."""
-    ledger, looks, written = ctx.ledger, survey.looks, []
+    looks, written = survey.looks, []
     damages, commits = damages_in(ctx, looks), commits_of_peers(ctx, looks)
-    saved = {path for damage in damages for path in (file.path for file, _, _ in damage.files)}
-    # To remove a private file is no work that anybody could commit.
-    tallies = [look.weave.tally() if look.content[0] or not look.file.private else {} for look in looks]
+    saved = {file.path for damage in damages for file, _, _ in damage.files}
     try:
-        for damage in () if ledger.read_only else damages:
+        for damage in () if ctx.ledger.read_only else damages:
             written += damage.save()
-        for look, tally in zip(looks, tallies):
-            written += store_weave(ctx, look, survey.tick, is_needed=bool(tally) or look.file.path in saved)
-        with ledger:
-            files = ledger.files(look.file.key for look in looks)
-            if any(vars(files.get(look.file.key, Row())) != vars(look.known or Row()) for look in looks):
+        for look in looks:
+            written += store_weave(ctx, look, survey.tick, is_saved=look.file.path in saved)
+        with ctx.ledger:
+            if not record_looks(ctx, looks):
                 return False
-            grown = sum(look.file.size for look in looks if look.harmed or not look.known)
-            ledger.tick(max((look.file.tick for look in looks), default=0), grown)
-            work = ledger.by_key(Work, files)
-            for look, tally in zip(looks, tallies):
-                record_work(ctx, look, tally, work.get(look.file.key, ()))
-                record_write(ctx, look)
-                record_claims(ctx, look, set(tally), work.get(look.file.key, ()))
             for damage in damages:
                 damage.tell(ctx)
             for (writer, maker, commit), paths in commits.items():
                 ctx.tell(writer, "committed", paths, maker, commit=commit)
-        written = []
+        written = []  # which the ledger now names
     finally:
         for path in written:
             remove_file(path)
-    for damage in (damage for damage in damages if damage.outcome != "copy only"):
-        kind = "saved" if damage.outcome in ("set aside", "built on") else "lost"
-        ctx.log(kind, damage.writer, f"{listed(damage.loss.paths(), '', 3)} saved as {damage.loss.id}")
+    for damage in damages:
+        damage.log(ctx)
     return True
 
 
-def store_weave(ctx: Context, look: Look, tick: int, is_needed: bool) -> list[str]:
+def record_looks(ctx: Context, looks: Sequence[Look]) -> bool:
+    """Within the transaction. It changes nothing unless each file's row is still as it was before the look."""
+    ledger = ctx.ledger
+    files = ledger.files(look.file.key for look in looks)
+    if any(vars(files.get(look.file.key, Row())) != vars(look.known or Row()) for look in looks):
+        return False
+    grown = sum(look.file.size for look in looks if look.harmed or not look.known)
+    ledger.tick(max((look.file.tick for look in looks), default=0), grown)
+    work = ledger.by_key(Work, files)
+    for look in looks:
+        record_work(ctx, look, work.get(look.file.key, ()))
+        record_write(ctx, look)
+        record_claims(ctx, look, work.get(look.file.key, ()))
+    return True
+
+
+def store_weave(ctx: Context, look: Look, tick: int, is_saved: bool) -> list[str]:
     """Brings the file's row up to date, and returns the path of what it wrote. A weave is never changed in place, so
     the row names a whole one at every moment. It is not synced: the file itself is the first copy."""
     file, status, weave = look.file, look.status, look.weave
+    look.tally = weave.tally() if look.content[0] or not file.private else {}  # nobody can commit such a removal
     # A second write within the same tick of the disk's clock would leave the same stamp. So a stamp that fresh gets
     # this event's seed after it: to this event it still matches, and the next one looks again.
     is_racy = status and abs(change_time(status) - ctx.disk_time) < DISK_TICK
@@ -3997,7 +4006,7 @@ def store_weave(ctx: Context, look: Look, tick: int, is_needed: bool) -> list[st
     elif look.is_stored:
         return []
     # A file that is gone, and that neither git nor anybody's work needs, leaves no copy behind.
-    is_needed = is_needed or bool(look.content[0] or (weave.content("head")[0] and not file.private))
+    is_needed = is_saved or look.tally or look.content[0] or (weave.content("head")[0] and not file.private)
     data = weave.dumped() if is_needed else b""
     file.weave, file.size = os.urandom(8).hex() if data else "", len(data)
     if ctx.ledger.read_only or not data:
@@ -4008,8 +4017,8 @@ def store_weave(ctx: Context, look: Look, tick: int, is_needed: bool) -> list[st
     return [f"{ctx.home}/versions/{file.weave}"]
 
 
-def record_work(ctx: Context, look: Look, tally: dict[int, list[int]], earlier: Sequence[Work]) -> None:
-    ledger, file, known = ctx.ledger, look.file, {work.actor: work for work in earlier}
+def record_work(ctx: Context, look: Look, earlier: Sequence[Work]) -> None:
+    ledger, file, tally, known = ctx.ledger, look.file, look.tally, {work.actor: work for work in earlier}
     keep = KEEP_WORK if tally and not file.private else KEEP if look.harmed or tally else DAY
     is_news = look.step.tick or any(look.committed.values())
     file.dirty, file.at, file.until = int(bool(tally)), ctx.now, max(ctx.now + keep, 0 if is_news else file.until)
@@ -4039,7 +4048,7 @@ def record_write(ctx: Context, look: Look) -> None:
         ctx.ledger.put(Authorship(key=look.checkout.key(), actor=step.actor, mark=step.tick, at=ctx.now))
 
 
-def record_claims(ctx: Context, look: Look, writers: set[int], earlier: Sequence[Work]) -> None:
+def record_claims(ctx: Context, look: Look, earlier: Sequence[Work]) -> None:
     """A claim begins with a write, moves with its file, and ends when its work is committed or taken back. One whose
     work a peer destroyed goes on."""
     ledger, file, intent = ctx.ledger, look.file, look.intent
@@ -4050,8 +4059,8 @@ def record_claims(ctx: Context, look: Look, writers: set[int], earlier: Sequence
     if intent and intent.later == ONCE and (look.content[1] or not look.content[0]):
         ledger.remove(intent)  # a background command has written it, and what comes later is someone else's
     may_be_done = {work.actor for work in earlier if work.actor not in look.harmed} | {look.step.actor}
-    done = [actor for actor in may_be_done if actor not in writers and actor != NOBODY]
-    if not writers and any(look.committed.values()):
+    done = [actor for actor in may_be_done if actor not in look.tally and actor != NOBODY]
+    if not look.tally and any(look.committed.values()):
         ledger.drop(Claim, key=file.key, manual=0, confirmed=1)
     elif done:
         ledger.drop(Claim, key=file.key, actor=done, manual=0, confirmed=1)
@@ -5287,6 +5296,10 @@ class Shell:
         """Whether the command so far may have made files that it did not name."""
         return bool(self.plan.script_folder is not None or self.plan.git or self.made)
 
+    def may_have_written(self) -> bool:
+        """Whether the disk may differ from what it is now by the time that the command gets this far."""
+        return bool(self.plan.effects or self.plan.sweeps or self.plan.git or self.plan.script_folder is not None)
+
     def is_folder(self, name: str) -> bool:
         path = self.path(name).rstrip("/")
         return path in self.made or (path not in self.gone and os.path.isdir(self.path(name)))
@@ -5747,7 +5760,7 @@ def set_variables(sh: Shell, run: Run) -> Output:
 def evaluate_test(sh: Shell, run: Run) -> Output:
     """Only a plain test of a file has a known result, as in `[ -f x ] || make_x`."""
     found = re.fullmatch(r"(! )?-([efds]) (.*?)(?: ])?", " ".join(run.words)) if len(run.words) < 5 else None
-    if not found or not sh.path(found[3]) or sh.plan.effects or sh.plan.sweeps or sh.is_unsure():
+    if not found or not sh.path(found[3]) or sh.may_have_written() or sh.made:
         return Output("")
     test = {"e": os.path.exists, "f": os.path.isfile, "d": os.path.isdir, "s": size_of}[found[2]]
     return Output("", bool(test(sh.path(found[3]))) != bool(found[1]))
@@ -6191,39 +6204,42 @@ def package_manager(manifest: str, locks: str = "", bare: str = "") -> Program:
 # Those whose output names files to change or processes to kill.
 
 PROCESSES = "\x01"  # starts a word that stands for the pids that a lookup would print: how it picks them, and by what
+ONLY_LOOK = {*HARMLESS, "grep", "rg", "cat", "head", "tail", "echo"}  # for these, a list need not be worked out
+
+
+FIND_TEST = r"((?:-not|!)\n)?-(name|path|type|maxdepth)\n(.*)\n"  # in words that each end with a line break
 
 
 def find(sh: Shell, run: Run) -> Output:
     """Start folders, tests that must all hold, and one action. With anything else, what it does is observed."""
     roots = list(itertools.takewhile(lambda word: not word.startswith(("-", "(", "!")), run.words))
-    count = len(roots)
-    end = next((at for at, word in enumerate(run.words) if word.startswith(("-exec", "-delete", "-print"))), None)
-    tests, action = " ".join(f"{word}\n" for word in run.words[count:end]), run.words[end:] if end is not None else []
-    pattern = r"((?:-not|!)\n )?-(name|path|type|maxdepth)\n (.*)\n ?"
+    is_action = [word.startswith(("-exec", "-delete", "-print")) for word in run.words]
+    end = [*is_action, True].index(True)
+    tests, action = "".join(word + "\n" for word in run.words[len(roots) : end]), run.words[end:]
     command = list(itertools.takewhile(lambda word: word not in (";", "+"), action[1:]))
-    writes = "-delete" in action or any(word.startswith("-exec") for word in action)
-    if writes and not {*HARMLESS, "grep", "cat", "head", "echo"}.issuperset(command[:1] or ["rm"]):
+    is_plain = not (re.sub(FIND_TEST, "", tests) or action[len(command) + 2 :] or "-execdir" in action)
+    paths = found_files(sh, roots or ["."], re.findall(FIND_TEST, tests))
+    if not any(word.startswith(("-exec", "-delete")) for word in action):
+        return Output(lambda: "".join(path + "\n" for path in paths)) if is_plain else Output()
+    if not command or command[0] not in ONLY_LOOK:
         sh.runs_script()
-    elif writes:
-        return Output()
-    if re.sub(pattern, "", tests) or action[len(command) + 2 :] or action[:1] == ["-execdir"]:
-        return Output()
+        for path in paths if is_plain else ():
+            run_program(
+                sh.fork(), substituted(sh, command if "-exec" in action else ["rm", "{}"], "{}", path), Output()
+            )
+    return Output()
 
-    def holds(root: str, name: str) -> bool:
-        facts = {"name": os.path.basename(name), "path": f"{root}/{name}", "type": "f"}
-        too_shallow = [str(depth) for depth in range(name.count("/") + 1)]  # values of -maxdepth that miss it
-        return all(
-            bool(negated) != (matches(facts[test], value) if test in facts else value not in too_shallow)
-            for negated, test, value in re.findall(pattern, tests)
-        )
 
-    def found() -> Iterator[str]:
-        for root in (word.rstrip("/") for word in roots or ["."]):
-            yield from (f"{root}/{name}" for name in files_beneath(sh.path(root), sh.budget) if holds(root, name))
-
-    for path in found() if writes else ():
-        run_program(sh.fork(), substituted(sh, command if action[0] == "-exec" else ["rm", "{}"], "{}", path), Output())
-    return Output(UNKNOWN if writes else lambda: "".join(path + "\n" for path in found()))
+def found_files(sh: Shell, roots: Iterable[str], tests: Sequence[tuple[str, str, str]]) -> Iterator[str]:
+    for root in (word.rstrip("/") for word in roots):
+        for name in files_beneath(sh.path(root), sh.budget):
+            facts = {"name": os.path.basename(name), "path": f"{root}/{name}", "type": "f"}
+            too_shallow = [str(depth) for depth in range(name.count("/") + 1)]  # values of -maxdepth that miss it
+            if all(
+                bool(negated) != (matches(facts[test], value) if test in facts else value not in too_shallow)
+                for negated, test, value in tests
+            ):
+                yield facts["path"]
 
 
 def substituted(sh: Shell, words: Sequence[str], mark: str, item: str) -> list[str]:
@@ -6254,7 +6270,7 @@ def grep(sh: Shell, run: Run) -> Output | None:
 
 def xargs(sh: Shell, run: Run) -> Output | None:
     args = Args(run.words, "-I -i? -n -d -P -L -s -a --max-args --delimiter --max-procs", in_order=True)
-    if args.operand(0, "echo") in ("grep", "rg", "cat", "head", "tail", "echo", *HARMLESS):
+    if args.operand(0, "echo") in ONLY_LOOK:
         return None
     text = UNKNOWN if args.has("-a") or not program_for(sh, Run(args.operands, run.stdin)) else run.stdin.text()
     items = text.splitlines() if args.has("-I -i -0 --null -d --delimiter") else text.split()
@@ -6811,6 +6827,8 @@ def windows_shell(sh: Shell, run: Run) -> Output | None:
 # Every program that the guard knows.
 
 REVISION = UNKNOWN + "revision:"  # starts a word that stands for a commit's id: unknown as text, but git can be asked
+MODIFIED, DIRTY = UNKNOWN + "modified", UNKNOWN + "dirty"  # and for the files that differ from the index, or from HEAD
+NAME_LISTS = {"diff --name-only": MODIFIED, "ls-files -m": MODIFIED, "diff --name-only HEAD": DIRTY}
 GIT_QUESTIONS = (  # subcommands that change no file and take no commit off a branch
     "status log show diff grep blame fetch remote tag config reflog rev-parse rev-list ls-files ls-tree ls-remote "
     "cat-file describe shortlog merge-base show-ref for-each-ref check-ignore diff-tree archive"
@@ -6834,7 +6852,7 @@ def git(sh: Shell, run: Run) -> Output | None:
     if verb and verb not in GIT_QUESTIONS:
         no_hooks = ["core.hooksPath=" + os.devnull] if sh.variables.get("HUSKY") == "0" else []
         command = GitCommand(inner.cwd, args.operands, args.values("-c") + no_hooks)
-        command.follows_writes = bool(sh.plan.effects or sh.plan.sweeps) or sh.plan.script_folder is not None
+        command.follows_writes = sh.may_have_written()
         if verb in ("apply", "am"):
             files = [inner.content(word) for word in words if not word.startswith("-")]
             command.patches = joined(files or [run.stdin]).text()
@@ -6851,7 +6869,7 @@ def git_answer(sh: Shell, question: str) -> str:
         may_have_switched = any(command.words[0] in ("checkout", "switch") for command in sh.plan.git)
         return UNKNOWN if may_have_switched else checkout.branch()
     found = re.fullmatch(r"rev-parse ([^-\s]\S*)|merge-base ([^-\s]\S*) ([^-\s]\S*)", question)
-    return REVISION + (found[1] or f"{found[2]}...{found[3]}") if found else ""
+    return REVISION + (found[1] or f"{found[2]}...{found[3]}") if found else NAME_LISTS.get(question, "")
 
 
 def as_git(*words: str) -> Program:
@@ -7060,6 +7078,11 @@ class Repo:
     def dirty(self) -> set[str]:
         return self.status[0] | self.status[1]
 
+    def spelled_out(self, word: str) -> list[str]:
+        if word not in NAME_LISTS.values():
+            return [word]
+        return [":/" + name for name in (self.dirty() if word == DIRTY else self.status[1])]
+
     def ignored(self, each_file: bool = False) -> set[str]:
         option = [] if each_file else ["--directory"]
         return set(self.git.names("ls-files", "-o", "-i", "--exclude-standard", *option))
@@ -7250,8 +7273,7 @@ def stash_push(repo: Repo, args: Args, pathspecs: list[str]) -> None:
     others = others | repo.ignored() if args.has("-a --all") else others
     tracked, others = repo.select(tracked, pathspecs), repo.without_repositories(repo.select(others, pathspecs))
     repo.will_make(STASH)
-    follows_writes = repo.command.follows_writes or repo.plan.git[0] is not repo.command
-    if tracked or others or follows_writes:  # or git makes no entry, and a pop after it takes someone else's
+    if tracked or others or repo.command.follows_writes:  # or git makes no entry, and a pop takes someone else's
         repo.new_stashes.insert(0, (tracked, others))
     repo.discard(tracked | others)
 
@@ -7597,7 +7619,7 @@ def play_git(plan: Plan, open_repo: Callable[[str], Repo | None]) -> None:
 
 def play_command(repo: Repo, verb: str, words: Sequence[str]) -> None:
     if verb in GIT_COMMANDS:
-        args = Args(words, GIT_COMMANDS[verb][1])
+        args = Args([name for word in words for name in repo.spelled_out(word)], GIT_COMMANDS[verb][1])
         args.operands += [UNKNOWN] if args.has("--pathspec-from-file") else []
         if not args.has("-h --help --dry-run"):
             GIT_COMMANDS[verb][0](repo, args)
@@ -8389,36 +8411,43 @@ class Judgement:
         if self.warning:
             ctx.tell(ctx.me, "warned", text=self.warning)
 
+    def log(self, effects: Sequence[Effect]) -> None:
+        is_retry = self.conflicts and not (self.is_paused or self.warning)
+        kind = "deny" if self.denial else "override" if is_retry else "pass"
+        rules = "".join(f"{rule} " for rule in sorted({conflict.rule for conflict in self.conflicts}))
+        paths = [conflict.effect.path for conflict in self.conflicts] or [effect.path for effect in effects]
+        if effects:
+            self.ctx.log(kind, self.ctx.me, f"{self.call.tool} {rules}{listed(paths, '', 3)}")
+
 
 def check(ctx: Context, call: Call, plan: Plan) -> str:
     """Returns the denial, or "" after reserving what the call will write."""
-    ledger, effects = ctx.ledger, effects_of(ctx, plan)
-    opened = open_call_for(ctx, call, plan)
+    effects, opened = effects_of(ctx, plan), open_call_for(ctx, call, plan)
     is_followed = plan.own_command or OWN_SERVER in call.tool or call.tool in (DELEGATE, DISMISS)
     ctx.idle = not (effects or plan.reads or opened.script or is_followed)
     if ctx.idle:
         return ""
     look_first(ctx, plan, effects, opened.checkout if opened.script else None)
-    for tries_left in reversed(range(MAX_RACES + 1)):
-        facts = Facts(ctx, effects, sees_reads=not is_blind(call, ctx.me))
-        judgement, intents = Judgement(ctx, call, plan, effects, facts), intents_for(ctx, call, plan, effects, facts)
-        with ledger:
-            denied, passed = (ledger.one(kind, session=call.session, id=call.id) for kind in (Denial, OpenCall))
-            if call.id and (denied or passed):  # the same call came through another door
-                return denied.text if isinstance(denied, Denial) else ""
-            if tries_left and not facts.are_current(ledger):
-                continue  # another call has won a race
+    return decide(ctx, call, plan, opened, MAX_RACES)
+
+
+def decide(ctx: Context, call: Call, plan: Plan, opened: OpenCall, retries: int) -> str:
+    """Judges outside the lock, and then records the judgement under it, unless another call has won a race."""
+    ledger, effects = ctx.ledger, list(plan.effects.values())
+    facts = Facts(ctx, effects, sees_reads=not is_blind(call, ctx.me))
+    judgement, intents = Judgement(ctx, call, plan, effects, facts), intents_for(ctx, call, plan, effects, facts)
+    with ledger:
+        denied, passed = (ledger.one(kind, session=call.session, id=call.id) for kind in (Denial, OpenCall))
+        if call.id and (denied or passed):  # the same call came through another door
+            return denied.text if isinstance(denied, Denial) else ""
+        if stands := not retries or facts.are_current(ledger):
             judgement.record()
             if not judgement.denial:
                 reserve(ctx, opened, intents, effects, facts)
             ledger.afterwards += [quiet_marker(ctx, ctx.me)] if call.door != "server" else []
-        break
-    if effects:
-        is_retry = judgement.conflicts and not (judgement.is_paused or judgement.warning)
-        kind = "deny" if judgement.denial else "override" if is_retry else "pass"
-        rules = "".join(f"{rule} " for rule in sorted({conflict.rule for conflict in judgement.conflicts}))
-        paths = [conflict.effect.path for conflict in judgement.conflicts] or [effect.path for effect in effects]
-        ctx.log(kind, ctx.me, f"{call.tool} {rules}{listed(paths, '', 3)}")
+    if not stands:
+        return decide(ctx, call, plan, opened, retries - 1)
+    judgement.log(effects)
     return judgement.denial
 
 

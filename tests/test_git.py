@@ -183,6 +183,9 @@ def test_a_denial_names_the_work_that_real_git_takes_away(dirty, folder, command
     git commit --dry-run -a
     git add -A && git commit -m message
     git add -u && git commit -m message
+    git add $(git diff --name-only) && git commit -m message
+    git diff --name-only | xargs git add && git commit -m message
+    git commit -m message $(git ls-files -m)
     git add . && git commit -m message
     git add README.md && git commit -m message
     git add README.md && git commit -m message -- README.md
