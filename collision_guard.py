@@ -1339,14 +1339,31 @@ def joined_lines(parts: Iterable[bytes]) -> bytes:
     return b"".join([*(part if part.endswith((b"\n", b"\r")) else part + end for part in most), last])
 
 
+def is_json(text: bytes) -> bool:
+    try:
+        return text.lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")) and json.loads(text) is not None
+    except (ValueError, RecursionError):
+        return False
+
+
+def with_commas(text: bytes, like: bytes) -> bytes:
+    """In JSON a line's comma depends on the line after it, so lines that were put together may need theirs set anew."""
+    if not is_json(like) or is_json(text):
+        return text
+    bare = re.sub(rb",(?=[ \t]*\r?\n)", b"", text)
+    mended = re.sub(rb"""(?<=["\]}\w])(?=[ \t]*\r?\n\s*[-"\[{\w])""", b",", bare)
+    return mended if is_json(mended) else text
+
+
 def is_made(base: bytes, splice: Splice, near: Sequence[Splice]) -> bool:
     """Whether the changes near a splice have already put its lines in, or taken out the lines that it removes."""
     low = base.rfind(b"\n", 0, max(0, min(other.start for other in (splice, *near)) - NEARBY)) + 1
     before = base[low : max(other.end for other in (splice, *near)) + NEARBY]
     after = spliced(before, [Splice(other.start - low, other.end - low, other.text) for other in near])
     if splice.text:  # line by line, since others may have come between them
-        gained = collections.Counter(lines_of(after)) - collections.Counter(lines_of(before))
-        return weight(splice.text) > 0 and all(line in gained for line in lines_of(splice.text) if weight(line))
+        had, has = (collections.Counter(map(essence, lines_of(text))) for text in (before, after))
+        said = [essence(line) for line in lines_of(splice.text) if weight(line)]
+        return bool(said) and all(has[line] > had[line] for line in said)
     lines = b"\n" + base[splice.start : splice.end]
     is_gone = (b"\n" + after).count(lines) < (b"\n" + before).count(lines)
     return is_gone and not any(other.text for other in near if splice.replaces_part_of(other))
@@ -1378,7 +1395,7 @@ def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
         retyped = (other for other in within if weight(other.text) and lines.issuperset(lines_of(other.text)))
         dropped.update(rivals, retyped)
         chosen.append(splice)
-    return spliced(base, chosen + [other for other in later if other not in dropped])
+    return with_commas(spliced(base, chosen + [other for other in later if other not in dropped]), like=present)
 
 
 # ======================================================================================================================
@@ -1857,7 +1874,7 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
     for piece in made:
         piece.born = change
     for piece in back:
-        piece.flip(harms=harms and step.how != RESTORE)
+        piece.flip(harms)
     for piece in going:
         take_away(piece, change, step, harms, may_be_redone=step.how == RESTORE or not made)
     if going and not harms:
@@ -1957,6 +1974,94 @@ def mark_undone(pieces: list[Piece], step: Step) -> None:
             piece.died = None
 
 
+# --- What builds on what ----------------------------------------------------------------------------------------------
+# Each function yields pairs of uncommitted changes, of which the first makes no sense without the second.
+
+
+def replacements(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
+    """A change needs the lines that it replaces. To only delete nobody's, as a conflict's markers, needs none."""
+    writers = {piece.born for piece in pieces}
+    for piece in pieces:
+        removal = None if piece.head else piece.pending_removal()
+        if removal and (piece.born.actor or removal in writers):
+            yield removal, piece.born
+
+
+def indent_of(line: bytes) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def worded_lines(pieces: Iterable[Piece]) -> Iterator[tuple[Piece, bytes]]:
+    """The lines of the file and of HEAD, but for blank ones."""
+    return ((p, line) for p in pieces if p.here or p.head for line in lines_of(p.text) if line.strip())
+
+
+def new_blocks(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
+    """A line needs the one that it is indented under, as a `def` or a `try`, if all of that block is new."""
+    around: list[tuple[int, Change | None, set[Change]]] = []  # indent, maker while the block is new, changes within
+    for piece, line in [*worded_lines(pieces), (Piece(b"", STRAY, here=True, head=True), b"")]:
+        indent, remover = indent_of(line), piece.pending_removal()
+        while piece.here and around and around[-1][0] >= indent:
+            _, maker, within = around.pop()
+            yield from ((change, maker) for change in within if maker and maker.kind != COSMETIC)
+        for number, (depth, maker, within) in enumerate(around[:MAX_NESTING]):
+            if not piece.head:
+                within.add(piece.born)
+            elif maker and depth < indent and not (remover and remover.actor == maker.actor):
+                around[number] = depth, None, within
+        around += [(indent, piece.pending_add(), set())] if piece.here else []
+
+
+def reshapings(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
+    """A line needs the indent and the comma that were given to the committed line above it, if that was part of a real
+    change and no formatter's doing. JSON can have its commas set anew."""
+    real = {(p.born.actor, p.born.tick) for p in pieces if p.pending_add() and p.born.kind != COSMETIC}
+    real |= {(p.died.actor, p.died.tick) for p in pieces if p.died and p.pending_removal() and p.died.kind != COSMETIC}
+    marks, removed, reshaper = b"" if is_json(text_of(pieces)) else b",", {}, None
+
+    def shape(line: bytes) -> tuple[int, bool]:
+        return indent_of(line), line.rstrip()[-1:] == marks
+
+    for piece, line in worded_lines(pieces):
+        if not piece.here:
+            removed[essence(line)] = shape(line)
+        elif piece.head:
+            removed, reshaper = {}, None
+        elif removed.get(essence(line), shape(line)) != shape(line) and (piece.born.actor, piece.born.tick) in real:
+            reshaper = piece.born
+        elif reshaper:
+            yield piece.born, reshaper
+
+
+def needs_in(pieces: Sequence[Piece]) -> dict[Change, set[Change]]:
+    """For each change, those that must be committed before it or with it. What gives a line its place may be spread
+    over a step, as a `try`, its `except` and the indent between them are, so all of another's step is needed."""
+    needs: dict[Change, set[Change]] = collections.defaultdict(set)
+    changes = uncommitted_in(pieces)
+    steps, moves = grouped(changes, lambda c: (c.actor, c.tick)), [c for c in changes if c.kind == MOVED]
+    for change, other in [*replacements(pieces), *itertools.product(changes, moves)]:
+        needs[change].add(other)
+    for change, other in {*new_blocks(pieces), *reshapings(pieces)} if len({c.actor for c in changes}) > 1 else ():
+        needs[change].update(steps.get((other.actor, other.tick), ()) if other.actor != change.actor else [other])
+    return needs
+
+
+def needed_by(chosen: Iterable[Change], needs: dict[Change, set[Change]]) -> set[Change]:
+    """At first hand or through others."""
+    found: set[Change] = set()
+    while chosen := {other for change in chosen for other in needs[change]} - found:
+        found |= chosen
+    return found
+
+
+def is_undoable(pieces: Sequence[Piece], actor: int, probable_too: bool = True) -> Callable[[Change], bool]:
+    """The actor's changes, except those that a peer has built on."""
+    under = needed_by(
+        (change for change in uncommitted_in(pieces) if change.actor not in (actor, NOBODY)), needs_in(pieces)
+    )
+    return lambda change: change.actor == actor and change not in under and (probable_too or change.kind != PROBABLE)
+
+
 # --- Following HEAD ---------------------------------------------------------------------------------------------------
 
 
@@ -1982,14 +2087,6 @@ def without_work(pieces: Iterable[Piece], is_chosen: Callable[[Change], bool]) -
     copies = [piece.with_text(piece.text) for piece in pieces]
     undo_changes(copies, is_chosen)
     return joined_lines(piece.text for piece in copies if piece.here)
-
-
-def is_undoable(pieces: Sequence[Piece], actor: int, probable_too: bool = True) -> Callable[[Change], bool]:
-    """The actor's changes, except those that a peer has built on, as any change in a moved file is on the move."""
-    changes = uncommitted_in(pieces)
-    under = {piece.born for piece in pieces if piece.pending_add() and not piece.here}
-    under |= {change for change in changes if change.kind == MOVED and any(c.actor != actor for c in changes)}
-    return lambda change: change.actor == actor and change not in under and (probable_too or change.kind != PROBABLE)
 
 
 def exact_commit(pieces: list[Piece], new: bytes) -> list[Piece]:
@@ -2122,7 +2219,7 @@ class Weave:
         """The mode and the text that `spell` makes of each strand. Lines need a file to stand in, even when it was
         somebody else who made it."""
         mode, text = map(spell, self.strands)
-        return mode[-6:] or (self.content()[0] or PLAIN_FILE) * bool(text), text
+        return mode[-6:] or (self.content()[0] or PLAIN_FILE) * bool(text), with_commas(text, like=self.content()[1])
 
     def remover(self) -> Change | None:
         """The change that removed the file. What others had removed from it is no work of theirs until it is back."""
@@ -2141,9 +2238,18 @@ class Weave:
         return self.built_by(lambda pieces: without_work(pieces, is_undoable(pieces, actor, probable_too)))
 
     def prerequisites(self, chosen: set[Change]) -> set[Change]:
-        """The other uncommitted changes that these build on: those whose lines they remove, and a move of the file."""
-        under = {piece.born for piece in self.pieces() if piece.pending_removal() in chosen and not piece.head}
-        return (under | {change for change in self.uncommitted() if chosen - {STRAY} and change.kind == MOVED}) - chosen
+        """The other uncommitted changes that these build on."""
+        return set().union(*(needed_by(chosen, needs_in(pieces)) for pieces in self.strands)) - chosen
+
+    def independent(self, chosen: set[Change]) -> set[Change]:
+        """Those of the changes that build on no other."""
+        strands = [needs_in(pieces) for pieces in self.strands]
+        return {change for change in chosen if all(needed_by([change], needs) <= chosen for needs in strands)}
+
+    def is_built_on(self, chosen: set[Change]) -> bool:
+        """Whether another actor's change builds on one of these."""
+        others = {change for change in self.uncommitted() - chosen if change.actor != NOBODY}
+        return not chosen.isdisjoint(self.prerequisites(others))
 
     def take_step(self, content: Content, step: Step) -> None:
         step.removes = content[0] == NO_FILE
@@ -2157,7 +2263,8 @@ class Weave:
         if ends == {True} and is_text(text) and b"\r" not in text:
             text = text.replace(b"\n", b"\r\n")
         found = self.found if is_first else None
-        return follow_commit(self.mode, mode, found) | follow_commit(self.lines, text, found)
+        makers = follow_commit(self.mode, mode, found)
+        return follow_commit(self.lines, text, found) or makers  # whoever made a file has not thereby written its lines
 
     def take_reset(self, content: Content) -> None:
         """HEAD has gone back, which commits nothing. So lines that leave it, and that an uncommitted change had
@@ -2199,7 +2306,8 @@ class Weave:
             change = piece.hit
             if change and (piece.here != piece.was or (not piece.here and piece.died and piece.died.tick == step.tick)):
                 is_stale = step.how == REPLACE and not step.has_seen(change) and change.tick > step.began
-                if is_stale or not piece.hit_is_committed:
+                is_restored = step.how == RESTORE and piece.here  # so its removal was the loss, and no work
+                if (is_stale or not piece.hit_is_committed) and not is_restored:
                     harmed.setdefault(change.actor, []).append(piece)
         return {actor: pieces for actor, pieces in harmed.items() if any(piece.is_real_harm() for piece in pieces)}
 
@@ -9512,7 +9620,7 @@ class Share:
         self.chosen: dict[str, set[Change]] = {}  # and its changes; STRAY stands for those that nobody made
         self.contents: dict[str, Content] = {}  # and HEAD's version with those changes
         self.left_out: dict[str, list[str]] = {}  # paths by reason
-        self.built_on: dict[int, list[str]] = {}  # paths by the live peer whose lines the caller changed there
+        self.built_on: dict[int, list[str]] = {}  # paths by the live peer whose lines the caller built on there
         for path, weave in weaves_of(ctx, {key_of(path): path for path in self.candidates(request.cwd)}).items():
             self.add(path, weave)
 
@@ -9552,10 +9660,23 @@ class Share:
             return
         if own - chosen:
             self.left_out.setdefault(ONLY_PROBABLE, []).append(path)
+        self.put(self.checkout.name_of(path), weave, chosen)
+
+    def put(self, name: str, weave: Weave, chosen: set[Change]) -> None:
         is_removed_by_another = weave.remover() not in (None, *chosen)
         if (content := weave.with_work(chosen)) != weave.content("head") and not is_removed_by_another:
-            name = self.checkout.name_of(path)
             self.weaves[name], self.chosen[name], self.contents[name] = weave, chosen, content
+
+    def go_first(self) -> bool:
+        """If a peer builds on the caller as the caller does on a peer, each would wait for the other. So the part that
+        needs nobody is committed. Returns whether that is so."""
+        parts = [(name, weave, weave.independent(self.chosen[name])) for name, weave in self.weaves.items()]
+        if not any(weave.is_built_on(part) for _, weave, part in parts):
+            return False
+        self.weaves, self.chosen, self.contents = {}, {}, {}
+        for name, weave, part in parts:
+            self.put(name, weave, part)
+        return True
 
     def lacks_the_file(self, weave: Weave, chosen: set[Change]) -> bool:
         """A few lines of a new file that the person made are no file. In one that a live peer made, the two may commit
@@ -9572,10 +9693,17 @@ class Share:
             name for name, weave in self.weaves.items() if self.contents[name] == weave.content()
         }
 
+    def obstacle(self, cwd: str) -> str:
+        peer, paths = min(self.built_on.items())
+        writer = who(self.ctx.actor(peer))
+        return f"in {listed(paths, cwd)} you built on uncommitted lines of {writer}, which must be committed first."
+
     def remarks(self, cwd: str) -> list[str]:
         lines = [
             f"Left out {listed(paths, cwd)}: {why}. Name them to take them in." for why, paths in self.left_out.items()
         ]
+        if self.built_on:
+            lines.append(f"Some of your lines are left for a later commit: {self.obstacle(cwd)}")
         if rest := self.paths(self.with_other_changes()).difference(*self.left_out.values()):
             lines.append(f"Left out other changes to {listed(rest, cwd, 5)}.")
         if scripted := [name for name, chosen in self.chosen.items() if any(c.kind == SCRIPTED for c in chosen)]:
@@ -9667,9 +9795,14 @@ class Scratch:
                 self.copy(name)
             elif content_of(f"{self.tree}/{name}") != content:
                 put_content(f"{self.tree}/{name}", content, durable=False)
-        self.must(
-            "update-index", "--add", "--remove", "--replace", "-z", "--stdin", given=contents, real_index=real_index
-        )
+        index = self.checkout.git_dir + "/index"
+        before = status_of(index) if real_index else None
+        options = ("--add", "--remove", "--replace", "-z", "--stdin")
+        self.must("update-index", *options, given=contents, real_index=real_index)
+        if before:
+            # Git reads a file that is as new as the index, since its size and time may hide a change, and settles that
+            # when it writes the index. From here it cannot see the real files, so the index must keep its age.
+            os.utime(index, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def copy(self, name: str) -> None:
         import shutil
@@ -9864,12 +9997,10 @@ def share_to_commit(ctx: Context, request: Request, checkout: Checkout) -> Share
         raise Refusal(
             f"nothing was committed: {listed(unmerged, request.cwd)} has a conflict. Resolve it, and git add it."
         )
-    if share.built_on:
-        peer, paths = min(share.built_on.items())
-        files, words = listed(paths, request.cwd), operands(paths[:MAX_NAMED], request.cwd)
+    if share.built_on and not share.go_first():
+        words = operands(min(share.built_on.items())[1][:MAX_NAMED], request.cwd)
         raise Refusal(
-            f"nothing was committed: in {files} you changed uncommitted lines of {who(ctx.actor(peer))}, which must be "
-            f"committed first. Ask for that, then: {guard_command()} wait {words}"
+            f"nothing was committed: {share.obstacle(request.cwd)} Ask for that, then: {guard_command()} wait {words}"
         )
     if not share.contents:
         hint = ". To commit a session's, give --session NAME" if ctx.me.host == PERSON else ""
@@ -9948,11 +10079,13 @@ def take_out_of_index(ctx: Context, checkout: Checkout, changes: dict[str, Rewri
     told from the rest, the file is unstaged: to stage the file as it is would take in a peer's lines."""
     git = ctx.git(checkout)
     status = git.status("-uno")
-    staged = git.staged([name for name in map(checkout.name_of, changes) if status.get(name, " ")[0] != " "])
+    # A new file that was only added with -N, and is gone, shows as deleted.
+    staged = git.staged([name for name in map(checkout.name_of, changes) if status.get(name, " M") not in (" M", " T")])
     head, contents = git.contents("HEAD", staged), {}
     for name, content in staged.items():
         before, after = changes[f"{checkout.root}/{name}"]
-        contents[name] = merged_content(before, after, content) or head[name] or after
+        if content != head[name]:
+            contents[name] = merged_content(before, after, content) or head[name] or after
     if contents:
         import tempfile
 
@@ -9974,7 +10107,7 @@ def undo_command(ctx: Context, request: Request) -> str:
         wanted = weave.without_work(me.id, probable_too=path in named)  # which may be the person's
         if wanted != weave.content():
             changes[path] = weave.content(), wanted
-        if any(piece.born.actor == me.id and piece.pending_add() and not piece.here for piece in weave.pieces()):
+        if weave.is_built_on({change for change in weave.uncommitted() if change.actor == me.id}):
             built_on.append(path)
     rewriting = Rewriting(ctx, request, UNDO, changes)
     rewriting.insist_on_saving()
