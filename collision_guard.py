@@ -56,6 +56,7 @@ import stat
 import sys
 import time
 import zlib
+from operator import attrgetter
 
 if sys.hexversion < 0x030900F0:
     sys.exit("Collision Guard needs Python 3.9 or newer.")
@@ -232,6 +233,11 @@ def grouped(items: Iterable[T], key_for: Callable[[T], Any]) -> dict[Any, list[T
     for item in items:
         groups.setdefault(key_for(item), []).append(item)
     return groups
+
+
+def by_word(rows: dict[str, T]) -> dict[str, T]:
+    """A table whose keys are several words each, with a row for each word."""
+    return {word: value for words, value in rows.items() for word in words.split()}
 
 
 def text_in(given: object, *names: str) -> str:
@@ -1059,7 +1065,7 @@ class Effect:
     verb = ""  # the git subcommand that does it
     stash_verb = ""  # such as "pop" or "drop"
     source = ""  # the key of the file that is moved here
-    program_number = 0  # which of the command's programs does it; only the last one decides the exit status
+    program_number = -1  # which of the call's programs does it, if it is no file, or has its output sent there
     others: Sequence[str] = ()  # what else its rule needs: the stash list, the caller's checkout, a process's owners
     manager = ""  # of a service, if that manager can start or stop all of its services at once
 
@@ -1154,7 +1160,7 @@ def path_named(call: Call, budget: Budget) -> str:
 MAX_TEXT_FILE = 2 * MB  # a larger file, like one that is not text, counts as one line
 MAX_SEARCH = 40  # lines that are searched for a reformatted twin, or for a better place for a repeated line
 NEARBY = 600  # bytes, or some ten lines
-CHANGED, REFORMATTED, ADJUSTED = "changed", "reformatted", "adjusted"
+CHANGED, REFORMATTED, ADJUSTED, INDENTED = "changed", "reformatted", "adjusted", "indented"
 ONE_QUOTE = bytes.maketrans(b"'", b'"')
 
 
@@ -1185,6 +1191,10 @@ def offsets_of(lines: Iterable[bytes], start: int = 0) -> list[int]:
 def essence(text: bytes) -> bytes:
     """What no formatter changes."""
     return text.translate(ONE_QUOTE, b" \t\r\n\f,;()")
+
+
+def indent_of(line: bytes) -> int:
+    return len(line) - len(line.lstrip())
 
 
 def weight(text: bytes) -> int:
@@ -1356,17 +1366,18 @@ def with_commas(text: bytes, like: bytes) -> bytes:
 
 
 def is_made(base: bytes, splice: Splice, near: Sequence[Splice]) -> bool:
-    """Whether the changes near a splice have already put its lines in, or taken out the lines that it removes."""
+    """Whether the changes near a splice have already taken out the lines that it removes, or put its lines in: whole
+    and nearby, or one by one at this very place."""
     low = base.rfind(b"\n", 0, max(0, min(other.start for other in (splice, *near)) - NEARBY)) + 1
     before = base[low : max(other.end for other in (splice, *near)) + NEARBY]
     after = spliced(before, [Splice(other.start - low, other.end - low, other.text) for other in near])
-    if splice.text:  # line by line, since others may have come between them
-        had, has = (collections.Counter(map(essence, lines_of(text))) for text in (before, after))
-        said = [essence(line) for line in lines_of(splice.text) if weight(line)]
-        return bool(said) and all(has[line] > had[line] for line in said)
-    lines = b"\n" + base[splice.start : splice.end]
-    is_gone = (b"\n" + after).count(lines) < (b"\n" + before).count(lines)
-    return is_gone and not any(other.text for other in near if splice.replaces_part_of(other))
+    lines = b"\n" + (splice.text or base[splice.start : splice.end])
+    gain = (b"\n" + after).count(lines) - (b"\n" + before).count(lines)
+    if not splice.text:
+        return gain < 0 and not any(other.text for other in near if splice.replaces_part_of(other))
+    there = b"".join(other.text for other in near if other.start <= splice.end and splice.start <= other.end)
+    wanted, found = (collections.Counter(map(essence, lines_of(text))) for text in (splice.text, there))
+    return weight(lines) > 0 and (gain > 0 or not any(map(weight, wanted - found)))
 
 
 def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
@@ -1430,6 +1441,10 @@ class Change:
 STRAY = Change(NOBODY, FOUND)  # stands for a difference from HEAD that no change accounts for
 
 
+# All that a piece is, but for its text.
+marks_of = attrgetter("born", "here", "head", "died", "past", "flips", "was", "hit", "hit_is_committed")
+
+
 class Piece:
     """Neighbouring lines with one history. `born` is the change that brought them and `died` the one that last took
     them away. They are `here` if they are in the file, and in `head` if they are in HEAD:
@@ -1458,21 +1473,8 @@ class Piece:
 
     def with_text(self, text: bytes) -> Piece:
         piece = Piece(text, self.born, self.here, self.head)
-        piece.died, piece.past, piece.flips, piece.was, piece.hit, piece.hit_is_committed = self.marks()[3:]
+        piece.died, piece.past, piece.flips, piece.was, piece.hit, piece.hit_is_committed = marks_of(self)[3:]
         return piece
-
-    def marks(self) -> tuple[Any, ...]:
-        return (
-            self.born,
-            self.here,
-            self.head,
-            self.died,
-            self.past,
-            self.flips,
-            self.was,
-            self.hit,
-            self.hit_is_committed,
-        )
 
     def pending_add(self) -> Change | None:
         """The uncommitted change that adds it. Lines that a peer has built on are still their writer's to commit."""
@@ -1568,7 +1570,7 @@ def coalesce(pieces: list[Piece]) -> None:
     if all(a.born is not b.born or a.here != b.here for a, b in zip(pieces, pieces[1:])):
         return
     result: list[Piece] = []
-    for _, group in itertools.groupby(pieces, Piece.marks):
+    for _, group in itertools.groupby(pieces, marks_of):
         run = list(group)
         is_whole = len(run) > 1 and all(piece.text.endswith(b"\n") and is_text(piece.text) for piece in run)
         result += [run[0].with_text(b"".join(piece.text for piece in run))] if is_whole else run
@@ -1846,7 +1848,18 @@ def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
     old, splices = text_of(pieces), placed_differences(pieces, "here", new, is_likely)
     lines_given = {line for splice in splices if adjustable for line in lines_of(splice.text)}
     lines_taken = {line for splice in splices if adjustable for line in lines_of(old[splice.start : splice.end])}
-    return [part for splice in splices for part in classified(old, splice, is_adjusted if adjustable else None)]
+    groups = [classified(old, splice, is_adjusted if adjustable else None) for splice in splices]
+    for parts in groups if step.deliberate else ():
+        mark_indented(old, parts)
+    return list(itertools.chain(*groups))
+
+
+def mark_indented(old: bytes, parts: Sequence[Splice]) -> None:
+    """A new indent beside a real change, as under a new `try`, is part of that change and no mere formatting."""
+    if any(part.kind == CHANGED and weight(old[part.start : part.end] + part.text) for part in parts):
+        for part in parts:
+            if part.kind == REFORMATTED and indent_of(part.text) != indent_of(old[part.start : part.end]):
+                part.kind = INDENTED
 
 
 def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) -> None:
@@ -1968,7 +1981,7 @@ def mark_undone(pieces: list[Piece], step: Step) -> None:
     """A peer's change of which nothing is left, with nothing new in its place, was undone and not built on. So is any
     in a file that was removed."""
     hit = [piece for piece in pieces if piece.hit is piece.born and piece.pending_add()]
-    standing = {p.born if p.here else p.died for p in (pieces if hit else ()) if p.here or not p.was}
+    standing = {p.born if p.here else p.died for p in pieces if p.here or not p.was}
     for piece in hit:
         if step.removes or standing.isdisjoint((piece.born, piece.died)):
             piece.died = None
@@ -1985,10 +1998,6 @@ def replacements(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
         removal = None if piece.head else piece.pending_removal()
         if removal and (piece.born.actor or removal in writers):
             yield removal, piece.born
-
-
-def indent_of(line: bytes) -> int:
-    return len(line) - len(line.lstrip())
 
 
 def worded_lines(pieces: Iterable[Piece]) -> Iterator[tuple[Piece, bytes]]:
@@ -2103,8 +2112,8 @@ def exact_commit(pieces: list[Piece], new: bytes) -> list[Piece]:
 
 
 def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[int]:
-    """Makes the pieces in HEAD spell `new`, and returns the actors whose work that took in. What HEAD has and the file
-    never had was removed by `found`."""
+    """Makes the pieces in HEAD spell `new`, and returns the actors of whom that took in more than formatting. What HEAD
+    has and the file never had was removed by `found`."""
     if new == text_of(pieces, "head"):
         return set()
     committed = set(mark_committed(exact_commit(pieces, new), found))
@@ -2124,7 +2133,12 @@ def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[
         if piece.died and (is_clean or piece.died in committed or piece.born in committed):
             committed.update([piece.born] if piece.pending_add() else [])
             piece.past = True
-    return {change.actor for change in committed}
+    added, removed = grouped(pieces, lambda piece: piece.born), grouped(pieces, lambda piece: piece.died)
+    return {change.actor for change in committed if said_in(added.get(change, ())) != said_in(removed.get(change, ()))}
+
+
+def said_in(pieces: Iterable[Piece]) -> bytes:
+    return essence(b"".join(piece.text for piece in pieces))
 
 
 def cancelling(pieces: list[Piece]) -> list[Piece]:
@@ -2352,7 +2366,7 @@ class Weave:
         """Of each writer's uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
         counts: dict[int, list[int]] = {}
         for is_line, pieces in enumerate(self.strands):
-            for piece in [piece for piece in pieces if not (piece.here and piece.head)]:
+            for piece in pieces:
                 for side, change in (0, piece.pending_add()), (1, piece.pending_removal()):
                     if change and change.actor:
                         count = counts.setdefault(change.actor, [0, 0, 0])
@@ -2854,8 +2868,11 @@ class Ledger:
     def one(self, kind: type[R], /, **conditions: Any) -> R | None:
         return next(iter(self.find(kind, most=1, **conditions)), None)
 
-    def has(self, row: Row) -> bool:
-        return self.one(type(row), **row.identity()) is not None
+    def take(self, row: Row) -> bool:
+        """Removes the row, and returns False if another process has done so first."""
+        is_there = self.one(type(row), **row.identity()) is not None
+        self.remove(row)
+        return is_there
 
     def by_key(self, kind: type[R], keys: Iterable[str], /, **conditions: Any) -> dict[str, list[R]]:
         wanted = list(dict.fromkeys(keys))
@@ -4308,9 +4325,8 @@ def record_outcome(ctx: Context, call: OpenCall, intents: Sequence[Intent], fail
         return
     with ledger:
         for intent in others:
-            if not ledger.has(intent):
+            if not ledger.take(intent):
                 continue  # the same event came through another door
-            ledger.remove(intent)
             if intent.reads and not (failed and intent.digest == ABSENT):
                 record_read(ctx, call.actor, intent.path, intent.reads, intent.digest)
             elif not intent.reads and not (failed and intent.last):
@@ -4474,9 +4490,8 @@ def tell_of_stash(ctx: Context, row: Stashed, is_lost: bool) -> None:
     ledger, writer, taker = ctx.ledger, ctx.actor(row.actor), ctx.actor(ctx.owner(row.taker))
     commit, loss = row.key.partition(":")[2][:7], row.loss if is_lost else ""
     with ledger:
-        if not ledger.has(row):  # another process was first
+        if not ledger.take(row):
             return
-        ledger.remove(row)
         ledger.drop(Note, actor=row.actor, kind="set aside")
         if taker.id == writer.id:
             return
@@ -4579,15 +4594,15 @@ def on_after(ctx: Context, call: Call) -> Verdict:
 
 
 def detach(ctx: Context, opened: OpenCall) -> None:
-    """The host has moved a running command to the background, at its timeout or at the user's key. A file that it has
-    begun to write may go on growing, as a log does."""
+    """The host has moved a running command to the background, at its timeout or at the user's key. A file that takes
+    the output of its last program may go on growing, as a log does. It writes any other once, or already has."""
     observe(ctx, look_over(ctx, opened.checkout, opened.actor))  # while it still counts as a script
     intents = ctx.ledger.find(Intent, call=opened.number, reads=0)
-    begun = [intent for intent in intents if intent.has_changed()]
+    done = [intent for intent in intents if intent.has_changed()]
     with ctx.ledger:
         ctx.ledger.update(opened, background=1, unreported=1, script=0)
         for intent in intents:
-            ctx.ledger.update(intent, later=OFTEN if intent in begun else ONCE)
+            ctx.ledger.update(intent, later=OFTEN if intent.last else NEVER if intent in done else ONCE)
 
 
 def on_prompt(ctx: Context, call: Call) -> Verdict:
@@ -4668,8 +4683,7 @@ def notice_endings(ctx: Context) -> None:
     if not lapsed and not free:
         return
     with ledger:
-        lapsed, free = list(filter(ledger.has, lapsed)), list(filter(ledger.has, free))  # unless another door was first
-        ledger.remove(*lapsed, *free)
+        lapsed, free = list(filter(ledger.take, lapsed)), list(filter(ledger.take, free))
         wanted = [row.path for row in free if not ledger.one(Claim, key=row.key, actor=me.id)]
         for kind, paths in ("lapsed", [claim.path for claim in lapsed]), ("free", wanted):
             if paths:
@@ -4978,12 +4992,11 @@ def save_top(path: str, section: str) -> None:
     import contextlib
     import marshal
 
-    if not os.access(os.path.dirname(path), os.W_OK):  # it would be compiled in vain at every call
-        return
     with contextlib.suppress(OSError):
         answer = f"\nif stamp_of(os.stat(__file__)) == {stamp_of(os.stat(__file__))!r}: hook(sys.argv[2])"
-        top = (read_bytes(__file__) or b"").partition(f"\n# {section}:".encode())[0]
-        replace_file(path, marshal.dumps(compile(top + answer.encode(), __file__, "exec", optimize=2)), 0o644)
+        top, banner, _ = (read_bytes(__file__) or b"").partition(f"\n# {section}:".encode())
+        if banner and os.access(os.path.dirname(path), os.W_OK):  # or it would be compiled in vain at every call
+            replace_file(path, marshal.dumps(compile(top + answer.encode(), __file__, "exec", optimize=2)), 0o644)
 
 
 # ======================================================================================================================
@@ -5141,9 +5154,9 @@ class Parser:
         node.redirects.append((operator, word))
 
     def group(self, opener: str) -> Node:
-        if opener == "(" and self.arithmetic():
-            return Node("group", [Node("list")])
-        return Node("subshell" if opener == "(" else "group", [self.block(")" if opener == "(" else "}")])
+        if opener == "{":
+            return self.block("}")
+        return Node("list") if self.arithmetic() else Node("subshell", [self.block(")")])
 
     def arithmetic(self) -> bool:
         """Steps over `(...))` if that is what follows an opening parenthesis."""
@@ -5255,16 +5268,19 @@ class Parser:
         kept = "\\" if in_quotes and following not in '$`"\\' else ""
         return [] if following == "\n" else [(TEXT, kept + following, True)]
 
-    def in_quotes(self, closer: str) -> Word:
-        """Up to the closing double quote or, in a heredoc, the end."""
+    def parts_until(self, closer: str, plain: str, in_quotes: bool, is_fixed: bool) -> Word:
         parts: Word = []
         while True:
             self.budget.spend()
-            parts.append((TEXT, self.take(r'[^"\\$`]*' if closer else r"[^\\$`]*"), True))
+            parts.append((TEXT, self.take(plain), is_fixed))
             if self.at >= len(self.text) or self.text[self.at] == closer:
                 self.until(closer)
                 return parts
-            parts += self.special(True)
+            parts += self.special(in_quotes)
+
+    def in_quotes(self, closer: str) -> Word:
+        """Up to the closing double quote or, in a heredoc, the end."""
+        return self.parts_until(closer, rf"[^{closer}\\$`]*", in_quotes=True, is_fixed=True)
 
     def dollar(self, in_quotes: bool) -> Word:
         if self.take(r"\("):
@@ -5282,14 +5298,8 @@ class Parser:
         """`${name operator word}`"""
         name = self.take(r"[#!]?\w+(?:\[[^\]}]{0,99}\])?|[@*#?$!-]")
         operator = self.take(r":?[-=?+]|##?|%%?|//?|[^}$]")
-        parts: Word = []
-        while True:
-            self.budget.spend()
-            parts.append((TEXT, self.take(r'[^}"\\$`]*' if in_quotes else r"[^}'\"\\$`]*"), False))
-            if self.at >= len(self.text) or self.text[self.at] == "}":
-                self.until("}")
-                return name, operator, parts
-            parts += self.special(in_quotes)
+        plain = r'[^}"\\$`]*' if in_quotes else r"[^}'\"\\$`]*"
+        return name, operator, self.parts_until("}", plain, in_quotes, is_fixed=False)
 
 
 COMPOUNDS: dict[str, Callable[[Parser, str], Node]] = {
@@ -5358,10 +5368,16 @@ PLACES = ("TMPDIR", "TEMP", "USERPROFILE", "APPDATA", "LOCALAPPDATA")  # the sam
 class Output:
     """What a command prints, as far as its text tells. Listings are worked out only if something uses them."""
 
-    def __init__(self, text: str | Callable[[], str] = UNKNOWN, ok: bool | None = None) -> None:
+    def __init__(
+        self,
+        text: str | Callable[[], str] = UNKNOWN,
+        ok: bool | None = None,
+        shows: Iterable[str] = (),
+        inputs: Iterable[str] = (),
+    ) -> None:
         self.source, self.ok = text, ok
-        self.shows: list[str] = []  # files whose content it displays
-        self.inputs: set[str] = set()  # files that it was made from
+        self.shows = list(shows)  # files whose content it displays
+        self.inputs = set(inputs)  # files that it was made from
 
     def text(self) -> str:
         if not isinstance(self.source, str):
@@ -5415,10 +5431,10 @@ class Shell:
     def runs_script(self) -> None:
         self.plan.runs_script(self.cwd)
 
-    def does(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
+    def does(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> Effect:
         if name and not self.path(name):  # what cannot be named is observed
             self.runs_script()
-        self.plan.add_file(how, self.path(name), follow, covers)
+        return self.plan.add_file(how, self.path(name), follow, covers)
 
     def changes(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
         """For a program that does nothing to a file that is not there."""
@@ -5433,21 +5449,22 @@ class Shell:
         the background, output that the text does not tell may keep coming, as a server's log does."""
         path, later = self.path(name), self.plan.later
         self.plan.later = OFTEN if later and UNKNOWN in output.text() else later
-        self.does(EDIT if append or path in output.inputs or path in self.remembered else REPLACE, name, follow)
+        effect = self.does(
+            EDIT if append or path in output.inputs or path in self.remembered else REPLACE, name, follow
+        )
         self.plan.later = later
+        if output.source == UNKNOWN:
+            effect.program_number = self.plan.programs
         if append:
-            inputs, output = output.inputs | self.content(name).inputs, Output()
-            self.budget.spend(len(inputs))
-            output.inputs = inputs
+            output = Output(inputs=output.inputs | self.content(name).inputs)
+            self.budget.spend(len(output.inputs))
         if path:
             self.written[path] = output
 
     def content(self, name: str) -> Output:
         path = self.path(name)
         made = self.written.get(path)
-        output = Output(made.text if made else lambda: self.read(path))
-        output.inputs = {path, *(made.inputs if made else ())}
-        return output
+        return Output(made.text if made else lambda: self.read(path), inputs={path, *(made.inputs if made else ())})
 
     def read(self, path: str) -> str:
         text = read_text(path)
@@ -5668,20 +5685,16 @@ def joined(outputs: Sequence[Output]) -> Output:
                 return UNKNOWN
         return "".join(output.text() for output in outputs)
 
-    whole = Output(text, outputs[-1].ok if outputs else None)
-    whole.shows = list(dict.fromkeys(path for output in outputs for path in output.shows))
-    whole.inputs = {path for output in outputs for path in output.inputs}
-    return whole
+    shows = dict.fromkeys(path for output in outputs for path in output.shows)
+    inputs = (path for output in outputs for path in output.inputs)
+    return Output(text, outputs[-1].ok if outputs else None, shows, inputs)
 
 
 def shown(sh: Shell, names: Sequence[str], stdin: Output, whole: bool = False) -> Output:
     """The output of a program that displays files, or else its input."""
-    sources = [stdin if name == "-" else sh.content(name) for name in names or ["-"]]
-    source = joined(sources)
-    output = Output(source.text if whole else UNKNOWN)
-    output.inputs = set(source.inputs)
-    output.shows = [*source.shows, *(sh.path(name) for name in names if name != "-")]
-    return output
+    source = joined([stdin if name == "-" else sh.content(name) for name in names or ["-"]])
+    shows = [*source.shows, *(sh.path(name) for name in names if name != "-")]
+    return Output(source.text if whole else UNKNOWN, shows=shows, inputs=source.inputs)
 
 
 def run_maybe(sh: Shell, nodes: Sequence[Node], stdin: Output) -> Output:
@@ -5817,17 +5830,14 @@ def run_program(sh: Shell, words: Sequence[str], stdin: Output) -> Output:
     output = program(sh, run) if program else None
     if not program and run.name not in HARMLESS:
         sh.runs_script()
-    if output is None:
-        output = Output()
-        output.inputs = stdin.inputs.union(*(sh.content(word).inputs for word in run.words[:20] if len(word) < 999))
-    return output
+    named = (sh.content(word).inputs for word in run.words[:20] if len(word) < 999)
+    return output or Output(inputs=stdin.inputs.union(*named))
 
 
 FLOW: dict[str, Callable[[Shell, Node, Output], Output]] = {
     "simple": run_simple, "list": run_list, "pipe": run_pipe, "not": run_not, "if": run_if, "for": run_for,
     "while": run_while, "unread": run_unread,
     "case": lambda sh, node, stdin: run_program(sh, [UNKNOWN], stdin),  # like any script
-    "group": lambda sh, node, stdin: run_node(sh, node.children[0], stdin),
     "subshell": lambda sh, node, stdin: run_node(sh.fork(), node.children[0], stdin),
 }  # fmt: skip
 
@@ -5965,7 +5975,7 @@ def subcommands(rows: dict[str, Program], valued: str = "", folder: str = "") ->
 
     def choose(sh: Shell, run: Run) -> Output | None:
         args = Args([word for word in run.words if not word.startswith("+")], f"{valued} {folder}", in_order=True)
-        program = next((program for verbs, program in rows.items() if args.operand(0) in verbs.split()), None)
+        program = by_word(rows).get(args.operand(0))
         inner = sh.fork()
         inner.cwd = sh.path(args.value(folder)) if args.has(folder) else sh.cwd
         run.verb, run.words = args.operand(0), args.operands[1:]
@@ -6010,7 +6020,7 @@ def file_tool(
             if how == REPLACE:
                 sh.saves(name, result)
             else:
-                sh.changes(how, name, follow=how == EDIT)
+                sh.changes(EDIT, name)
 
     return change
 
@@ -6239,6 +6249,10 @@ def tar(sh: Shell, run: Run) -> None:
         sh.runs_script()
 
 
+def zip_files(sh: Shell, run: Run) -> None:
+    sh.does(EDIT, Args(run.words, "-x -i").operand(0).removeprefix("-"))
+
+
 PYTHON_FILES, SCRIPT_FILES = ".py .pyi .ipynb", ".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte"
 WEB_FILES = SCRIPT_FILES + " .json .jsonc .css .scss .less .html .md .mdx .yaml .yml .graphql"
 FORMATTER_VALUES = (
@@ -6441,18 +6455,11 @@ def kill(sh: Shell, run: Run) -> None:
 # The files that a Python or JavaScript snippet names by a literal or a variable. The rest is observed.
 
 # A function's last name, with what it does to its arguments. In Python it counts only when imported from a module.
-CODE_CALLS = {
-    name: how
-    for how, names in {
-        READ: "readFile require",
-        REPLACE: "writeFile createWriteStream truncate",
-        EDIT: "appendFile",
-        REMOVE: "remove unlink rmtree rm",
-        MOVE: "rename renames replace move",
-        "copy": "copy copy2 copyfile copytree copyFile cp",
-    }.items()
-    for name in names.split()
-}
+CODE_CALLS = by_word({
+    "readFile require": READ, "writeFile createWriteStream truncate": REPLACE, "appendFile": EDIT,
+    "remove unlink rmtree rm": REMOVE, "rename renames replace move": MOVE,
+    "copy copy2 copyfile copytree copyFile cp": "copy",
+})  # fmt: skip
 PATH_METHODS = {"write_text": REPLACE, "write_bytes": REPLACE, "read_text": READ, "read_bytes": READ, "unlink": REMOVE,
                 "rename": MOVE}  # fmt: skip
 
@@ -6475,18 +6482,6 @@ class PythonReader:
     def __init__(self, sh: Shell, argv: list[str]) -> None:
         self.sh = sh
         self.names: dict[str, Any] = {"sys.argv": argv}
-
-    def read(self, code: str) -> None:
-        import ast
-        import warnings
-
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                tree = ast.parse(code.replace(UNKNOWN, "\ufffd"))
-        except (SyntaxError, ValueError, MemoryError):  # the interpreter would refuse it too
-            return
-        self.value(tree)
 
     def value(self, node: Any) -> Any:
         import ast
@@ -6561,7 +6556,16 @@ def known_text(value: object) -> str:
 
 
 def read_python(sh: Shell, argv: list[str], code: str) -> None:
-    PythonReader(sh, argv).read(code)
+    import ast
+    import warnings
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(code.replace(UNKNOWN, "\ufffd"))
+    except (SyntaxError, ValueError, MemoryError):  # the interpreter would refuse it too
+        return
+    PythonReader(sh, argv).value(tree)
 
 
 def read_javascript(sh: Shell, _argv: list[str], code: str) -> None:
@@ -6606,9 +6610,7 @@ def interpreter(read: Callable[[Shell, list[str], str], None], inline: str, valu
         inner.inputs = set()
         read(inner, ([run.name] if args.has(inline) else []) + argv, code if len(code) <= MAX_SCRIPT else "")
         sh.runs_script()
-        output = Output()
-        output.inputs = inner.inputs | run.stdin.inputs
-        return output
+        return Output(inputs=inner.inputs | run.stdin.inputs)
 
     return interpret
 
@@ -6622,15 +6624,11 @@ def own_command(sh: Shell, run: Run) -> None:
 # Which ones a command starts or stops.
 
 COMPOSE_FILES = ("compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml")
-SERVICE_VERBS = {
-    verb: how
-    for how, verbs in {
-        STOP: "stop kill down pause unload bootout delete del",
-        START: "start up unpause load bootstrap run",
-        RESTART: "restart try-restart reload-or-restart kickstart",
-    }.items()
-    for verb in verbs.split()
-}
+SERVICE_VERBS = by_word({
+    "stop kill down pause unload bootout delete del": STOP,
+    "start up unpause load bootstrap run": START,
+    "restart try-restart reload-or-restart kickstart": RESTART,
+})  # fmt: skip
 
 
 def add_service(sh: Shell, verb: str, names: Iterable[str], manager: str = "") -> None:
@@ -6772,9 +6770,7 @@ def run_powershell(sh: Shell, text: str) -> Output:
         elif not token.startswith(("#", "<#", "`\n", "`\r")):
             current.append(token)
         check_depth(len(statements))
-    result = Output()
-    result.shows = shows
-    return result
+    return Output(shows=shows)
 
 
 def is_passed_over(opening: list[str]) -> bool:
@@ -6832,7 +6828,7 @@ def powershell_pipe(sh: Shell, tokens: list[str], piped: Output) -> Output:
 
 def powershell_command(sh: Shell, words: list[str], piped: Output) -> Output:
     name, rest = "".join(words[:1]).lower(), words[1:]
-    row = next((row for names, row in CMDLETS.items() if name in names.split()), None)
+    row = by_word(CMDLETS).get(name)
     if name in ("-not", "!"):
         return Output({"True": "False", "False": "True"}.get("".join(rest), UNKNOWN))
     if name in ("select-object", "select", "out-string"):
@@ -7082,7 +7078,7 @@ def program_table() -> dict[str, Program]:
         "ed ex vi vim nvim": line_editor,
         "gzip gunzip bzip2 bunzip2 xz unxz": compress,
         "tar": tar,
-        "zip": lambda sh, run: sh.does(EDIT, Args(run.words, "-x -i").operand(0).removeprefix("-")),
+        "zip": zip_files,
         "patch": patch,
         "apply_patch": lambda sh, run: read_agent_patch(sh, "".join(run.words) or run.stdin.text()),
         "python py pypy": interpreter(read_python, "-c", "-m -W -X"),
@@ -7139,7 +7135,7 @@ def program_table() -> dict[str, Program]:
         "pkill killall kill-port": process_picker("-u -U -G -P -g -s -t -F --signal", kills=True),
         "collision-guard collision_guard collision_guard.py": own_command,
     }  # fmt: skip
-    return {name: program for names, program in rows.items() for name in names.split()}
+    return by_word(rows)
 
 
 def new_shell(plan: Plan, cwd: str) -> Shell:
@@ -7899,7 +7895,7 @@ def add_remote(plan: Plan, server: str, given: dict[str, Any]) -> None:
     target = ",".join(text for name, words in kinds.items() if words[-1] in naming for text in texts_of(given[name]))
     if target:
         key = f"mcp:{server}/{target if len(target) < 200 else target[:150] + checksum(ascii(target).encode())}"
-        plan.add(Effect(CHANGE, key, key, claims=True))
+        plan.add(Effect(CHANGE, key, key, claims=True)).program_number = plan.programs
 
 
 # ======================================================================================================================
@@ -8219,7 +8215,7 @@ def effects_of(ctx: Context, plan: Plan) -> list[Effect]:
     if plan.own_command:
         prepare_command(ctx, plan)
     parts = [part for e in plan.effects.values() if e.key.startswith("service:") for part in service_parts(ctx, e)]
-    for effect in [*parts, *(kill_effects(ctx, plan.kills) if plan.kills else ())]:
+    for effect in [*parts, *kill_effects(ctx, plan.kills)]:
         plan.effects.setdefault((effect.key, effect.rule), effect)
     return list(plan.effects.values())
 
@@ -8583,12 +8579,13 @@ QUIET_TEST = '[ -e "${COLLISION_GUARD_HOME:-${XDG_STATE_HOME:-$HOME/.local/state
 # It runs the top of the file that `save_top` has kept. If there is none for this version, it imports the file and keeps
 # one. If either fails, as on bytecode that a full disk cut short, the source is run, and deletes the bytecode.
 # It always exits 0, and holds no quotes, which each shell treats in its own way. Its arguments are `hook`, the host,
-# the start of the bytecode's name, the first section that this hook does not need, and the file.
+# the form of the bytecode's name, the first section that this hook does not need, and the file. So users' settings name
+# the sections Shell and Wiring.
 HOOK_CODE = (
     "import atexit,gc,io,marshal,os,sys;atexit.register(os._exit,0);gc.disable();"
     "host,cache,end,__file__=sys.argv[2:];sys.path.append(os.path.dirname(__file__));"
     "sys.excepthook=lambda*_:exec(os.read(os.open(__file__,0),1<<24),globals());"
-    "top=os.path.join(sys.path[-1],cache+end+os.extsep+sys.implementation.cache_tag);"
+    "top=os.path.join(sys.path[-1],cache%(end,sys.implementation.cache_tag,sys.hexversion));"
     "os.path.exists(top)and exec(marshal.loads(io.FileIO(top).read()));"
     "import collision_guard;collision_guard.save_top(top,end);collision_guard.hook(host)"
 )
@@ -8614,7 +8611,7 @@ def hook_handler(host: str, file: str, event: str = BEFORE, reads: bool = False)
     if not os.path.isabs(file):
         project = "$(git rev-parse --show-toplevel)" if host == "codex" else "$CLAUDE_PROJECT_DIR"
         python, path = '"${COLLISION_GUARD_PYTHON:-python3}"', f'"{project}/{file}"'
-    top = [BYTECODE + "above", "Wiring" if event == BEFORE else "Shell"]
+    top = [BYTECODE + "above%s.%s-%x.pyc", "Wiring" if event == BEFORE else "Shell"]
     words = f'-IS -c "{HOOK_CODE}" hook {host} {" ".join(top)} '
     is_there = f"[ -f {path} ] && command -v {python} >/dev/null"
     alert = (
@@ -8849,16 +8846,11 @@ def wiring_report() -> Iterator[tuple[bool, str]]:
         is_plugin = isinstance(plugins, dict) and any(
             on and name.startswith("collision-guard@") for name, on in plugins.items()
         )
-        for how, is_wired, gone in (
-            ("as a plugin", is_plugin, missing_plugin()),
-            ("by hand", unwired(hooks) != hooks, first(missing_parts(hooks), 1)),
-        ):
-            if is_wired:
-                yield (
-                    not gone,
-                    f"{title}: {how}, in {path}"
-                    + "".join(f", but {part} is missing; install it again" for part in gone),
-                )
+        ways = {"as a plugin": missing_plugin()} if is_plugin else {}
+        ways.update({"by hand": first(missing_parts(hooks), 1)} if unwired(hooks) != hooks else {})
+        for how, gone in ways.items():
+            lack = "".join(f", but {part} is missing; install it again" for part in gone)
+            yield not gone, f"{title}: {how}, in {path}{lack}"
         if value.get("disableAllHooks") is True:
             yield False, f"{title}: disableAllHooks in {path} turns every hook off"
 

@@ -128,3 +128,12 @@ def test_what_it_writes_after_the_host_moved_it_there_is_watched(each_door):
     assert a.read(TAX).silent
     each_door.sh(f"git checkout -- {PAY}")
     assert "gone" in a.read(TAX).notes and "precious" in rescued(each_door)
+
+
+def test_a_file_that_it_was_done_with_before_the_host_moved_it_there_is_not_its_own_again(each_door):
+    a = each_door.session()
+    moved_to_the_background(a, f"echo mine >> {PAY} && make test", f"echo mine >> {PAY}")
+    each_door.sh(f"echo typed >> {PAY}")
+    a.read(TAX)
+    patch = a.guard("diff").stdout
+    assert "+mine" in patch and "typed" not in patch

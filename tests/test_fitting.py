@@ -1,4 +1,4 @@
-"""Faults that everyday workflows showed. Each test fails today."""
+"""What `commit`, `undo` and `restore` make of real source text still makes sense, or else they say what comes first."""
 
 import ast
 import json
@@ -31,54 +31,58 @@ def two(w):
     return w.sessions(2)
 
 
-@pytest.mark.parametrize("words", [("commit", "-m", "mine"), ("undo", PACKAGE)], ids=["commit", "undo"])
-@pytest.mark.parametrize("who", [0, 1], ids=["first", "second"])
-def test_two_entries_at_the_end_of_a_json_object_leave_it_valid(w, two, who, words):
+def must_wait(agent):
+    done = agent.guard("commit", "-m", "mine")
+    return done.returncode == 1 and "must be committed first" in done.stderr
+
+
+def commit_in_turn(w, *agents):
+    """Every commit parses, and the last leaves nothing."""
+    for agent in agents:
+        ran(agent.guard("commit", "-m", "mine"))
+        ast.parse(in_head(w, APP))
+    assert w.sh("git status -s").stdout == ""
+
+
+def packages(text):
+    return list(json.loads(text)["dependencies"])[2:]
+
+
+@pytest.fixture(params=["after", "before"])
+def entries(request, two):
+    """Each has added an entry at the end of the object."""
     a, b = two
     a.swap(PACKAGE, '"^18.0.0"\n', '"^18.0.0",\n    "uuid": "^9.0.0"\n')
-    b.swap(PACKAGE, '"^9.0.0"\n', '"^9.0.0",\n    "zod": "^3.0.0"\n')
-    two[who].guard(*words)  # which may refuse
-    json.loads(in_head(w, PACKAGE))
-    json.loads(w.text(PACKAGE))
+    if request.param == "after":
+        b.swap(PACKAGE, '"^9.0.0"\n', '"^9.0.0",\n    "zod": "^3.0.0"\n')
+    else:
+        b.swap(PACKAGE, '    "uuid"', '    "zod": "^3.0.0",\n    "uuid"')
+    return {"uuid": a, "zod": b}
 
 
-def test_two_sessions_that_took_turns_on_one_line_are_not_both_told_to_wait(w, two):
-    a, b = two
-    a.swap(APP, "import Any", "import Any, Optional")
-    b.swap(APP, "Any, Optional", "Any, Optional, Union")
-    a.swap(APP, "Optional, Union", "Optional, Union, cast")
-    results = [agent.guard("commit", "-m", "mine") for agent in two]
-    assert not all("must be committed first" in done.stderr for done in results)
+@pytest.mark.parametrize(("first", "second"), [("uuid", "zod"), ("zod", "uuid")])
+def test_two_entries_at_the_end_of_a_json_object_are_committed_in_either_order(w, entries, first, second):
+    both = w.text(PACKAGE)
+    ran(entries[first].guard("commit", "-m", "mine"))
+    assert packages(in_head(w, PACKAGE)) == [first]
+    assert "committed your lines" not in news(entries[second])
+    ran(entries[second].guard("commit", "-m", "mine"))
+    assert in_head(w, PACKAGE) == w.text(PACKAGE) == both
+    assert is_calm(*entries.values())
 
 
-def test_lines_inside_a_peers_new_function_are_not_committed_without_it(w, two):
-    a, b = two
-    a.swap(APP, "def save", "def mean(items):\n    n = len(items)\n    return total(items) / n\n\n\ndef save")
-    b.swap(APP, "    n = len(items)\n", "    n = len(items)\n    if not n:\n        return 0\n")
-    b.guard("commit", "-m", "mine")  # which may refuse
-    assert "if not n" not in in_head(w, APP) or "def mean" in in_head(w, APP)
+@pytest.mark.parametrize(("first", "second"), [("uuid", "zod"), ("zod", "uuid")])
+def test_and_undone_in_either_order(w, entries, first, second):
+    ran(entries[first].guard("undo", PACKAGE))
+    assert packages(w.text(PACKAGE)) == [second]
+    assert is_calm(entries[second])
+    ran(entries[second].guard("undo", PACKAGE))
+    assert w.text(PACKAGE) == DEPENDENCIES
 
 
-@pytest.mark.parametrize("verb", ["commit", "undo"])
-def test_a_line_that_a_peer_indented_with_its_block_still_fits_without_that_change(w, two, verb):
-    a, b = two
-    a.swap(APP, "item.price\n", "item.price\n        result += item.tax\n")
-    loop = "    for item in items:\n        result += item.price\n        result += item.tax\n"
-    deeper = "".join("    " + line for line in loop.splitlines(True))
-    b.swap(APP, loop, f"    try:\n{deeper}    except TypeError:\n        pass\n")
-    a.guard("commit", "-m", "mine") if verb == "commit" else b.guard("undo", APP)
-    ast.parse(in_head(w, APP))
-    ast.parse(w.text(APP))
-
-
-@pytest.mark.parametrize("verb", ["commit", "undo"])
-def test_a_line_in_a_function_that_a_peer_moved_stays_in_that_function(w, two, verb):
-    a, b = two
-    b.swap(APP, SAVE, SAVE + FLUSH)
-    a.read(APP)
-    a.insist(a.write(APP, module(SAVE + FLUSH, LOAD, TOTAL)))
-    b.guard("commit", "-m", "mine") if verb == "commit" else a.guard("undo", APP)
-    assert all(FLUSH not in text or SAVE + FLUSH in text for text in (in_head(w, APP), w.text(APP)))
+def test_json_that_was_saved_broken_is_committed_as_it_is(w, two):
+    two[0].swap(PACKAGE, '"^18.0.0"\n', '"^18.0.0",\n')
+    commit_in_turn(w, two[0])
 
 
 def test_restore_beside_another_last_entry_leaves_json_valid(w, two):
@@ -86,8 +90,95 @@ def test_restore_beside_another_last_entry_leaves_json_valid(w, two):
     b.read(PACKAGE)
     a.swap(PACKAGE, '"^18.0.0"\n', '"^18.0.0",\n    "uuid": "^9.0.0"\n')
     b.insist(b.write(PACKAGE, DEPENDENCIES.replace('"^18.0.0"\n', '"^18.0.0",\n    "zod": "^3.0.0"\n')))
-    take_back(a)  # which may refuse
-    json.loads(w.text(PACKAGE))
+    for _ in range(2):
+        ran(take_back(a))
+        assert sorted(packages(w.text(PACKAGE))) == ["uuid", "zod"] and w.text(PACKAGE).count("uuid") == 1
+    ran(a.guard("commit", "-m", "mine"))
+    assert packages(in_head(w, PACKAGE)) == ["uuid"]
+    commit_in_turn(w, b)
+
+
+@pytest.mark.parametrize("comma", ["", ","])
+def test_an_item_waits_only_if_it_needs_the_comma_that_a_peer_gave_the_line_above(w, comma):
+    committed(w, APP, f"NAMES = [\n    one{comma}\n]\n")
+    a, b = w.sessions(2)
+    a.swap(APP, f"one{comma}\n", f"one,\n    two{comma}\n")
+    b.swap(APP, f"two{comma}\n", f"two,\n    three{comma}\n")
+    if not comma:
+        assert must_wait(b) and a.guard("undo", APP).returncode == 1
+    commit_in_turn(w, *([b, a] if comma else [a, b]))
+
+
+def test_two_sessions_that_took_turns_on_one_line_commit_in_those_turns(w, two):
+    a, b = two
+    a.swap(APP, "import Any", "import Any, Optional")
+    b.swap(APP, "Any, Optional", "Any, Optional, Union")
+    a.swap(APP, "Optional, Union", "Optional, Union, cast")
+    assert must_wait(b)
+    assert "left for a later commit" in ran(a.guard("commit", "-m", "mine"))
+    assert "import Any, Optional\n" in in_head(w, APP) and must_wait(a)
+    commit_in_turn(w, b, a)
+
+
+@pytest.mark.parametrize(
+    "line", ["    n = len(items)\n", "    return total(items) / n\n"], ids=["inside", "at its end"]
+)
+def test_a_line_in_a_peers_new_function_waits_for_that_function(w, two, line):
+    a, b = two
+    a.swap(APP, "def save", "def mean(items):\n    n = len(items)\n    return total(items) / n\n\n\ndef save")
+    b.swap(APP, line, line + "    print(n)\n")
+    both = w.text(APP)
+    assert must_wait(b) and a.guard("undo", APP).returncode == 1 and w.text(APP) == both
+    commit_in_turn(w, a, b)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "mine"),
+    [
+        (("def total(items):", "def total(items, tax):"), ("    result = 0\n", "    result = 0\n    count = 0\n")),
+        (("def load(path):", "def load(path, mode):"), (LOAD.partition("\n")[2], "    return None\n")),
+        (("def save", "def mean():\n    pass\n\n\ndef save"), ("def save", "def other():\n    pass\n\n\ndef save")),
+        (("Any\n", "Any\nimport os\nimport sys\n"), ("import os\n", "import os\nimport re\n")),
+    ],
+    ids=["under a changed def", "all of its body", "after a new function", "among new imports"],
+)
+def test_a_line_that_is_merely_near_a_peers_does_not_wait(w, two, theirs, mine):
+    a, b = two
+    a.swap(APP, *theirs)
+    b.swap(APP, *mine)
+    commit_in_turn(w, b, a)
+
+
+@pytest.mark.parametrize("change", ["wrapped", "unwrapped"])
+def test_a_line_that_a_peer_indented_with_its_block_waits_for_that_change(w, two, change):
+    a, b = two
+    a.swap(APP, "item.price\n", "item.price\n        result += item.tax\n")
+    loop = "    for item in items:\n        result += item.price\n        result += item.tax\n"
+    deeper = "".join("    " + line for line in loop.splitlines(True))
+    wrapped = f"    try:\n{deeper}    except TypeError:\n        pass\n"
+    b.swap(APP, loop, wrapped if change == "wrapped" else "    result += item.price\n    result += item.tax\n")
+    both = w.text(APP)
+    assert must_wait(a) and b.guard("undo", APP).returncode == 1 and w.text(APP) == both
+    commit_in_turn(w, b, a)
+
+
+def test_to_change_a_line_that_a_peer_indented_in_a_whole_write_builds_on_that_write(w, two):
+    a, b = two
+    a.read(APP)
+    wrapped = "    try:\n        result = 0\n    except TypeError:\n        pass\n"
+    a.write(APP, w.text(APP).replace("    result = 0\n", wrapped))
+    b.swap(APP, "result = 0", "result = 1")
+    assert must_wait(b)
+    commit_in_turn(w, a, b)
+
+
+def test_a_line_in_a_function_that_a_peer_moved_waits_for_the_move(w, two):
+    a, b = two
+    b.swap(APP, SAVE, SAVE + FLUSH)
+    a.read(APP)
+    a.insist(a.write(APP, module(SAVE + FLUSH, LOAD, TOTAL)))
+    assert must_wait(b) and a.guard("undo", APP).returncode == 1 and SAVE + FLUSH in w.text(APP)
+    commit_in_turn(w, a, b)
 
 
 def test_commit_does_not_hide_a_peers_change_from_git(w, two):
@@ -142,7 +233,7 @@ def test_undo_of_a_git_mv_says_that_the_new_name_stays(w, two):
     b.swap(APP, SAVE, SAVE + FLUSH)
     run(a, f"git mv {APP} core.py")
     done = a.guard("undo", ".")
-    assert done.returncode == 1 or not (w.root / "core.py").exists()
+    assert done.returncode == 1 and "core.py" in done.stderr
 
 
 def test_undo_of_a_new_file_takes_its_intent_to_add_out_of_the_index(w, two):

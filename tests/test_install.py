@@ -384,7 +384,7 @@ def test_bytecode_that_was_cut_short_is_replaced_unaided(w, host, size):
     copy = Copy(w, host)
     w.session().edit(PAY)
     copy.write_to_pay()
-    whole = {path: path.stat().st_size for path in copy.script.parent.glob("__pycache__/*")}
+    whole = {path: path.stat().st_size for path in copy.script.parent.glob("__pycache__/*.pyc")}
     assert len(whole) == 2  # the module, and the top of it that this hook needs
     for path in whole:
         os.truncate(path, size)
@@ -398,7 +398,7 @@ def test_a_hook_runs_from_the_top_that_it_saved_until_the_file_changes(w):
     copy = Copy(w, "claude")
     w.session().edit(PAY)
     copy.write_to_pay()
-    (module,) = copy.script.parent.rglob("*.pyc")
+    (module,) = (path for path in copy.script.parent.rglob("*.pyc") if "above" not in path.name)
     module.unlink()
     assert "stopped this call" in copy.write_to_pay(session="second") and not module.exists()
     copy.script.write_bytes(copy.script.read_bytes().replace(b"stopped this call", b"checked this call"))

@@ -1088,6 +1088,7 @@ def test_a_removal_that_a_stale_copy_makes_too_stays_its_first_makers(w):
     ("retyped", "result"),
     [
         ("first lost\nin between\nsecond lost\n", "first lost\nin between\nsecond lost\n"),
+        ("first lost\n", "first lost\nsecond lost\n"),
         ("something else\n", "first lost\nsecond lost\nsomething else\n"),
     ],
 )
@@ -1099,3 +1100,13 @@ def test_restore_brings_back_only_lines_that_were_not_typed_in_again(w, retyped,
     a.swap(PAY, "line 05\n", retyped + "line 05\n")
     ran(take_back(a))
     assert w.text(PAY) == LINES.replace("line 05\n", result + "line 05\n")
+
+
+def test_restore_is_not_misled_by_look_alikes_that_are_scattered_nearby(w):
+    a, b = w.sessions(2)
+    b.read(PAY)
+    a.swap(PAY, "line 05\n", "if not ok:\n    return None\nline 05\n")
+    b.insist(b.write(PAY, LINES))
+    b.swap(PAY, "line 08\nline 09\n", "if not ok:\nline 08\n    return None\nline 09\n")
+    ran(take_back(a))
+    assert "if not ok:\n    return None\nline 05\n" in w.text(PAY)
