@@ -1877,7 +1877,7 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
     is_formatting = splice.kind == REFORMATTED or only_blank_lines
     # An Edit that only indents a committed line may well be a fix, so it is work, and to undo it is a loss.
     undoes_a_fix = any(piece.head and piece.died and piece.died.kind != COSMETIC for piece in back)
-    harms = (splice.kind == CHANGED and not only_blank_lines) or undoes_a_fix
+    harms = (splice.kind == CHANGED and not only_blank_lines) or (undoes_a_fix and step.how != UNDO)
     owners = [piece.born for piece in going or above if piece.pending_add()]
     if owners and not harms:
         change = max(owners, key=lambda owner: owner.tick)
@@ -2106,7 +2106,7 @@ def exact_commit(pieces: list[Piece], new: bytes) -> list[Piece]:
     by_actor = grouped(uncommitted_in(pieces) | {STRAY}, lambda change: change.actor)
     for changes in by_actor.values():
         for chosen in ({*changes}, {*changes, *by_actor[NOBODY]}):
-            if new == with_work(pieces, chosen):
+            if new == with_commas(with_work(pieces, chosen), like=new):
                 return [piece for piece in pieces if piece.head != is_committed_with(piece, chosen)]
     return []
 
@@ -2116,16 +2116,22 @@ def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[
     has and the file never had was removed by `found`."""
     if new == text_of(pieces, "head"):
         return set()
-    committed = set(mark_committed(exact_commit(pieces, new), found))
-    for splice, where in regions(
-        pieces, "head", placed_differences(pieces, "head", new, lambda piece: piece.here != piece.head)
-    ):
+    exact = exact_commit(pieces, new)
+    committed, old = set(mark_committed(exact, found)), text_of(pieces, "head")
+    splices = placed_differences(pieces, "head", new, lambda piece: piece.here != piece.head)
+    # All that can be left after an exact commit is commas that were set anew.
+    splices = [part for splice in splices for part in classified(old, splice)] if exact else splices
+    for splice, where in regions(pieces, "head", splices):
         stranger = Piece(splice.text, found or Change(NOBODY, FOUND), here=False, head=True)
         # Where it takes the place of lines that someone had replaced, their change now replaces it.
         removers = [piece.pending_removal() for piece in pieces[where] if piece.head]
         stranger.died = found or (removers[0] if len(set(removers)) == 1 else None)
-        going, back, _ = interleave(pieces, where, "head", stranger, lambda piece: not piece.head)
+        going, back, made = interleave(pieces, where, "head", stranger, lambda piece: not piece.head)
         committed.update(mark_committed(going + back, found))
+        if exact and all(piece.here for piece in going):  # so the file's comma is nobody's to commit
+            comma = Change(NOBODY, FOUND, COSMETIC)
+            for piece in going + back + made:
+                piece.born, piece.died = (comma, None) if piece.here else (piece.born, comma)
     committed.update(mark_committed(cancelling(pieces), found))
     # Uncommitted lines that a committed change replaced are history, and so is whatever they replaced in turn.
     is_clean, absent = new == text_of(pieces), (piece for piece in pieces if not (piece.here or piece.head))

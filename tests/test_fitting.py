@@ -66,6 +66,7 @@ def test_two_entries_at_the_end_of_a_json_object_are_committed_in_either_order(w
     ran(entries[first].guard("commit", "-m", "mine"))
     assert packages(in_head(w, PACKAGE)) == [first]
     assert "committed your lines" not in news(entries[second])
+    assert owned(entries[first]) == []
     ran(entries[second].guard("commit", "-m", "mine"))
     assert in_head(w, PACKAGE) == w.text(PACKAGE) == both
     assert is_calm(*entries.values())
@@ -75,9 +76,9 @@ def test_two_entries_at_the_end_of_a_json_object_are_committed_in_either_order(w
 def test_and_undone_in_either_order(w, entries, first, second):
     ran(entries[first].guard("undo", PACKAGE))
     assert packages(w.text(PACKAGE)) == [second]
-    assert is_calm(entries[second])
     ran(entries[second].guard("undo", PACKAGE))
     assert w.text(PACKAGE) == DEPENDENCIES
+    assert is_calm(*entries.values())
 
 
 def test_json_that_was_saved_broken_is_committed_as_it_is(w, two):
