@@ -74,7 +74,7 @@ if TYPE_CHECKING:
     Content = tuple[bytes, bytes]  # a file's mode as git spells it, and its bytes; both are empty if it is absent
     Rewrite = tuple[Content, Content]  # before and after
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 
 
 # ======================================================================================================================
@@ -1967,8 +1967,8 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
 
 def flip_exactly(pieces: list[Piece], new: bytes, step: Step) -> None:
     """For an `undo`, a revert to HEAD, and the return of what was undone."""
-    if step.how == UNDO and new == without_work(pieces, is_undoable(pieces, step.actor)):
-        undo_changes(pieces, is_undoable(pieces, step.actor))
+    if step.how == UNDO and new == with_commas(without_work(pieces, is_own := is_undoable(pieces, step.actor)), new):
+        undo_changes(pieces, is_own)
     elif step.how == MOVE or new == text_of(pieces, "head"):
         undo_changes(pieces, lambda change: True)
         for piece in (piece for piece in pieces if piece.here != piece.head):
