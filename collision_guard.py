@@ -1160,7 +1160,7 @@ def path_named(call: Call, budget: Budget) -> str:
 MAX_TEXT_FILE = 2 * MB  # a larger file, like one that is not text, counts as one line
 MAX_SEARCH = 40  # lines that are searched for a reformatted twin, or for a better place for a repeated line
 NEARBY = 600  # bytes, or some ten lines
-CHANGED, REFORMATTED, ADJUSTED, INDENTED = "changed", "reformatted", "adjusted", "indented"
+CHANGED, REFORMATTED, ADJUSTED, RESHAPED = "changed", "reformatted", "adjusted", "reshaped"
 ONE_QUOTE = bytes.maketrans(b"'", b'"')
 
 
@@ -1195,6 +1195,11 @@ def essence(text: bytes) -> bytes:
 
 def indent_of(line: bytes) -> int:
     return len(line) - len(line.lstrip())
+
+
+def shape_of(text: bytes, commas_count: bool) -> tuple[int, bool]:
+    """The part of a line's format that must agree with the lines around it. JSON can have its commas set anew."""
+    return indent_of(text), commas_count and text.rstrip().endswith(b",")
 
 
 def weight(text: bytes) -> int:
@@ -1850,16 +1855,18 @@ def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
     lines_taken = {line for splice in splices if adjustable for line in lines_of(old[splice.start : splice.end])}
     groups = [classified(old, splice, is_adjusted if adjustable else None) for splice in splices]
     for parts in groups if step.deliberate else ():
-        mark_indented(old, parts)
+        mark_reshaped(old, parts)
     return list(itertools.chain(*groups))
 
 
-def mark_indented(old: bytes, parts: Sequence[Splice]) -> None:
-    """A new indent beside a real change, as under a new `try`, is part of that change and no mere formatting."""
-    if any(part.kind == CHANGED and weight(old[part.start : part.end] + part.text) for part in parts):
-        for part in parts:
-            if part.kind == REFORMATTED and indent_of(part.text) != indent_of(old[part.start : part.end]):
-                part.kind = INDENTED
+def mark_reshaped(old: bytes, parts: Sequence[Splice]) -> None:
+    """A new indent or final comma beside a real change, as under a new `try`, is part of that change."""
+    reformatted = [part for part in parts if part.kind == REFORMATTED]
+    if reformatted and any(part.kind == CHANGED and weight(old[part.start : part.end] + part.text) for part in parts):
+        commas_count = not is_json(old)
+        for part in reformatted:
+            if shape_of(part.text, commas_count) != shape_of(old[part.start : part.end], commas_count):
+                part.kind = RESHAPED
 
 
 def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) -> None:
@@ -1879,7 +1886,7 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
     undoes_a_fix = any(piece.head and piece.died and piece.died.kind != COSMETIC for piece in back)
     harms = (splice.kind == CHANGED and not only_blank_lines) or (undoes_a_fix and step.how != UNDO)
     owners = [piece.born for piece in going or above if piece.pending_add()]
-    if owners and not harms:
+    if owners and not harms and splice.kind != RESHAPED:  # whose old lines must stay, to be committed as they were
         change = max(owners, key=lambda owner: owner.tick)
     elif is_formatting and not (step.quotes and step.has_foretold(splice)):
         change.kind = COSMETIC
@@ -1890,7 +1897,7 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
         piece.flip(harms)
     for piece in going:
         take_away(piece, change, step, harms, may_be_redone=step.how == RESTORE or not made)
-    if going and not harms:
+    if going and not harms and splice.kind != RESHAPED:
         backdate(made + back + going, going[-1].flips if owners else (), step)
 
 
@@ -1921,7 +1928,8 @@ def trace_moved_lines(pieces: list[Piece], step: Step) -> None:
 
     def may_have_moved(piece: Piece) -> bool:
         is_anothers = not piece.past and piece.born.actor != step.actor
-        return is_anothers and (piece.was or not (piece.died or step.deliberate)) and weight(piece.text) > 0
+        is_gone = piece.hit is not None if piece.was else not (piece.died or step.deliberate)
+        return is_anothers and is_gone and weight(piece.text) > 0
 
     absent = [piece for piece in pieces if not (piece.here or piece.head) and may_have_moved(piece)]
     if absent and any(map(is_new, pieces)):
@@ -1991,53 +1999,71 @@ def mark_undone(pieces: list[Piece], step: Step) -> None:
 # Each function yields pairs of uncommitted changes, of which the first makes no sense without the second.
 
 
+CLAUSE = rb"\s*(?:[)}\]]|(?:else|elif|except|finally|catch)\b)"  # goes on with the block above, at that block's indent
+TABLE = rb"\[+[\w.\"' -]+\]+\s*$"  # in TOML or INI, which has all lines under it up to the next
+
+
 def replacements(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
     """A change needs the lines that it replaces. To only delete nobody's, as a conflict's markers, needs none."""
     writers = {piece.born for piece in pieces}
     for piece in pieces:
         removal = None if piece.head else piece.pending_removal()
-        if removal and (piece.born.actor or removal in writers):
+        if removal and removal.actor and (piece.born.actor or removal in writers):
             yield removal, piece.born
 
 
 def worded_lines(pieces: Iterable[Piece]) -> Iterator[tuple[Piece, bytes]]:
-    """The lines of the file and of HEAD, but for blank ones."""
-    return ((p, line) for p in pieces if p.here or p.head for line in lines_of(p.text) if line.strip())
+    """The lines that are in the file, in HEAD or yet to be committed, but for blank ones."""
+    standing = (piece for piece in pieces if piece.here or piece.head or piece.pending_add())
+    return ((piece, line) for piece in standing for line in lines_of(piece.text) if line.strip())
+
+
+class Block:
+    """A line of the file with all that is indented under it."""
+
+    def __init__(self, indent: float, maker: Change | None) -> None:
+        self.indent = indent
+        self.maker = maker if maker and maker.kind != COSMETIC else None  # for as long as all of the block is new
+        self.within: set[Change] = set()
+
+    def add(self, piece: Piece) -> None:
+        remover = piece.pending_removal()
+        if not piece.head:
+            self.within.add(piece.born)
+        elif self.maker and not (remover and remover.actor == self.maker.actor):
+            self.maker = None
 
 
 def new_blocks(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
     """A line needs the one that it is indented under, as a `def` or a `try`, if all of that block is new."""
-    around: list[tuple[int, Change | None, set[Change]]] = []  # indent, maker while the block is new, changes within
-    for piece, line in [*worded_lines(pieces), (Piece(b"", STRAY, here=True, head=True), b"")]:
-        indent, remover = indent_of(line), piece.pending_removal()
-        while piece.here and around and around[-1][0] >= indent:
-            _, maker, within = around.pop()
-            yield from ((change, maker) for change in within if maker and maker.kind != COSMETIC)
-        for number, (depth, maker, within) in enumerate(around[:MAX_NESTING]):
-            if not piece.head:
-                within.add(piece.born)
-            elif maker and depth < indent and not (remover and remover.actor == maker.actor):
-                around[number] = depth, None, within
-        around += [(indent, piece.pending_add(), set())] if piece.here else []
+    blocks: list[Block] = []
+    around: list[Block] = []
+    for piece, line in worded_lines(pieces):
+        is_clause = not piece.head and re.match(CLAUSE, line)
+        indent = -1 if re.match(TABLE, line) else indent_of(line) + (0.5 if is_clause else 0)
+        outer = [block for block in around[-MAX_NESTING:] if block.indent < indent]
+        for block in outer:
+            block.add(piece)
+        if piece.here:
+            blocks.append(Block(indent, piece.pending_add()))
+            around = [*outer, blocks[-1]]
+    return ((change, block.maker) for block in blocks if block.maker for change in block.within)
 
 
 def reshapings(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
-    """A line needs the indent and the comma that were given to the committed line above it, if that was part of a real
-    change and no formatter's doing. JSON can have its commas set anew."""
-    real = {(p.born.actor, p.born.tick) for p in pieces if p.pending_add() and p.born.kind != COSMETIC}
-    real |= {(p.died.actor, p.died.tick) for p in pieces if p.died and p.pending_removal() and p.died.kind != COSMETIC}
-    marks, removed, reshaper = b"" if is_json(text_of(pieces)) else b",", {}, None
-
-    def shape(line: bytes) -> tuple[int, bool]:
-        return indent_of(line), line.rstrip()[-1:] == marks
-
+    """A line needs the new shape of the committed line above it: its indent, its final comma, or its wrapping."""
+    commas_count, removed, reshaper = not is_json(text_of(pieces)), {}, None
     for piece, line in worded_lines(pieces):
-        if not piece.here:
-            removed[essence(line)] = shape(line)
-        elif piece.head:
-            removed, reshaper = {}, None
-        elif removed.get(essence(line), shape(line)) != shape(line) and (piece.born.actor, piece.born.tick) in real:
+        shape = shape_of(line, commas_count)
+        is_wrapped = piece.born.kind == COSMETIC and line.rstrip().endswith((b",", b"(", b"[", b"{"))
+        if piece.head and not piece.here:
+            removed[essence(line)] = shape
+        elif piece.head or not shape[0]:
+            removed, reshaper = {} if piece.head else removed, None
+        elif removed.get(essence(line), None if is_wrapped else shape) != shape:
             reshaper = piece.born
+        elif piece.born.kind == COSMETIC:  # such as the bracket that ends a wrapped call
+            reshaper = None
         elif reshaper:
             yield piece.born, reshaper
 
@@ -2047,11 +2073,16 @@ def needs_in(pieces: Sequence[Piece]) -> dict[Change, set[Change]]:
     over a step, as a `try`, its `except` and the indent between them are, so all of another's step is needed."""
     needs: dict[Change, set[Change]] = collections.defaultdict(set)
     changes = uncommitted_in(pieces)
-    steps, moves = grouped(changes, lambda c: (c.actor, c.tick)), [c for c in changes if c.kind == MOVED]
-    for change, other in [*replacements(pieces), *itertools.product(changes, moves)]:
+    steps = grouped(changes, lambda change: (change.actor, change.tick, change.kind == COSMETIC))
+    for change, other in [*replacements(pieces), *itertools.product(changes, [c for c in changes if c.kind == MOVED])]:
         needs[change].add(other)
-    for change, other in {*new_blocks(pieces), *reshapings(pieces)} if len({c.actor for c in changes}) > 1 else ():
-        needs[change].update(steps.get((other.actor, other.tick), ()) if other.actor != change.actor else [other])
+    layout = {*new_blocks(pieces), *reshapings(pieces)} if len({change.actor for change in changes}) > 1 else ()
+    for change, other in sorted(layout, key=lambda pair: pair[1].tick - pair[0].tick):
+        whole = (
+            [other] if other.actor == change.actor else steps.get((other.actor, other.tick, other.kind == COSMETIC), [])
+        )
+        if change not in needed_by(whole, needs):  # two that needed each other could never be committed
+            needs[change].update(whole)
     return needs
 
 
@@ -2064,10 +2095,8 @@ def needed_by(chosen: Iterable[Change], needs: dict[Change, set[Change]]) -> set
 
 
 def is_undoable(pieces: Sequence[Piece], actor: int, probable_too: bool = True) -> Callable[[Change], bool]:
-    """The actor's changes, except those that a peer has built on."""
-    under = needed_by(
-        (change for change in uncommitted_in(pieces) if change.actor not in (actor, NOBODY)), needs_in(pieces)
-    )
+    """The actor's changes, except those that somebody has built on."""
+    under = needed_by((change for change in uncommitted_in(pieces) if change.actor != actor), needs_in(pieces))
     return lambda change: change.actor == actor and change not in under and (probable_too or change.kind != PROBABLE)
 
 
@@ -2262,14 +2291,14 @@ class Weave:
         return set().union(*(needed_by(chosen, needs_in(pieces)) for pieces in self.strands)) - chosen
 
     def independent(self, chosen: set[Change]) -> set[Change]:
-        """Those of the changes that build on no other."""
+        """Those of the changes whose whole step builds on no other."""
         strands = [needs_in(pieces) for pieces in self.strands]
-        return {change for change in chosen if all(needed_by([change], needs) <= chosen for needs in strands)}
+        steps = grouped(chosen, lambda change: change.tick).values()
+        return set().union(*(step for step in steps if all(needed_by(step, needs) <= chosen for needs in strands)))
 
-    def is_built_on(self, chosen: set[Change]) -> bool:
-        """Whether another actor's change builds on one of these."""
-        others = {change for change in self.uncommitted() - chosen if change.actor != NOBODY}
-        return not chosen.isdisjoint(self.prerequisites(others))
+    def is_built_on(self, chosen: set[Change], by: Callable[[int], bool]) -> bool:
+        """Whether another change, of an actor that passes that test, builds on one of these."""
+        return not chosen.isdisjoint(self.prerequisites({c for c in self.uncommitted() - chosen if by(c.actor)}))
 
     def take_step(self, content: Content, step: Step) -> None:
         step.removes = content[0] == NO_FILE
@@ -9357,7 +9386,7 @@ def status_command(ctx: Context, request: Request) -> str:
 
 
 # --- Claiming ---------------------------------------------------------------------------------------------------------
-# The commands that claim, release, message and wait.
+# The commands that claim, release and message.
 
 
 def others_on(ctx: Context, key: str) -> list[Claim]:
@@ -9458,26 +9487,6 @@ def message_command(ctx: Context, request: Request) -> str:
     return "\n".join(
         f"Left for {who(r)}. {later if r.id in waiting else 'It will hear at its next call.'}" for r in readers
     )
-
-
-def wait_command(request: Request) -> str:
-    """Each look is a command of its own, so that one in a sandbox gets a fresh copy of the ledger."""
-
-    def holders(ctx: Context, _request: Request) -> str:
-        caller(ctx, request)
-        ctx.is_command = False  # which would ask git anew at every look
-        tend_calls(ctx)
-        tell_holders(ctx, keys)
-        return holders_text(ctx, blockers(ctx, keys), request.cwd)
-
-    keys, deadline = request.resources(), time.monotonic() + request.seconds(10 * MINUTE)
-    if not keys:
-        raise Refusal("name a file, a folder or a KIND:NAME key to wait for")
-    while text := on_ledger(holders, works_read_only=True)(request):
-        if time.monotonic() > deadline:
-            raise Refusal(f"the time is up. {text}")
-        time.sleep(0.25)
-    return f"{listed(keys.values(), request.cwd)} is free. Read it again before you change it."
 
 
 # --- Rewriting --------------------------------------------------------------------------------------------------------
@@ -9594,7 +9603,7 @@ def report_or_fail(lines: Iterable[str], problem: str) -> str:
 
 
 # --- Shares -----------------------------------------------------------------------------------------------------------
-# The caller's part of what is uncommitted in a checkout, and the command that shows it.
+# The caller's part of what is uncommitted in a checkout, and the commands that wait for it and show it.
 
 BUILDS_ON_OTHERS = "your changes build on uncommitted ones that are not yours"
 ONLY_PROBABLE = "they changed while a command of yours ran, and may be yours"
@@ -9644,7 +9653,8 @@ class Share:
         elif chosen and not weave.content("head")[0]:  # a file that appeared during its script, and that it then edited
             chosen = own
         parent = self.ctx.me.parent  # whose lines a subagent may commit over
-        return chosen | {change for change in weave.prerequisites(chosen) if change.actor == parent != NOBODY}
+        under = weave.prerequisites(chosen)  # and formatting comes along where its lines would not fit without
+        return chosen | {change for change in under if change.actor == parent != NOBODY or change.kind == COSMETIC}
 
     def add(self, path: str, weave: Weave) -> None:
         own = {change for change in weave.uncommitted() if change.actor == self.ctx.me.id}
@@ -9669,7 +9679,9 @@ class Share:
         """If a peer builds on the caller as the caller does on a peer, each would wait for the other. So the part that
         needs nobody is committed. Returns whether that is so."""
         parts = [(name, weave, weave.independent(self.chosen[name])) for name, weave in self.weaves.items()]
-        if not any(weave.is_built_on(part) for _, weave, part in parts):
+        if not any(
+            weave.is_built_on(part, by=lambda actor: actor not in (NOBODY, self.ctx.me.id)) for _, weave, part in parts
+        ):
             return False
         self.weaves, self.chosen, self.contents = {}, {}, {}
         for name, weave, part in parts:
@@ -9709,6 +9721,32 @@ class Share:
                 f"It has lines that changed while a command of yours ran, in {listed(self.paths(scripted), cwd)}."
             )
         return lines
+
+
+def wait_command(request: Request) -> str:
+    """Each look is a command of its own, so that one in a sandbox gets a fresh copy of the ledger."""
+
+    def holders(ctx: Context, _request: Request) -> str:
+        caller(ctx, request)
+        if request.flag("to_commit"):
+            tell_holders(ctx, keys)
+            share = Share(ctx, request)
+            is_held_up = any(key_of(path) in keys for path in itertools.chain(*share.built_on.values()))
+            return f"Still, {share.obstacle(request.cwd)}" if is_held_up and not share.go_first() else ""
+        ctx.is_command = False  # which would ask git anew at every look
+        tend_calls(ctx)
+        tell_holders(ctx, keys)
+        return holders_text(ctx, blockers(ctx, keys), request.cwd)
+
+    keys, deadline = request.resources(), time.monotonic() + request.seconds(10 * MINUTE)
+    if not keys:
+        raise Refusal("name a file, a folder or a KIND:NAME key to wait for")
+    while text := on_ledger(holders, works_read_only=True)(request):
+        if time.monotonic() > deadline:
+            raise Refusal(f"the time is up. {text}")
+        time.sleep(1 if request.flag("to_commit") else 0.25)  # the former asks git each time
+    outcome = "can be committed now." if request.flag("to_commit") else "is free. Read it again before you change it."
+    return f"{listed(keys.values(), request.cwd)} {outcome}"
 
 
 def diff_command(ctx: Context, request: Request) -> str | bytes:
@@ -9996,10 +10034,9 @@ def share_to_commit(ctx: Context, request: Request, checkout: Checkout) -> Share
             f"nothing was committed: {listed(unmerged, request.cwd)} has a conflict. Resolve it, and git add it."
         )
     if share.built_on and not share.go_first():
-        words = operands(min(share.built_on.items())[1][:MAX_NAMED], request.cwd)
-        raise Refusal(
-            f"nothing was committed: {share.obstacle(request.cwd)} Ask for that, then: {guard_command()} wait {words}"
-        )
+        paths = operands(min(share.built_on.items())[1][:MAX_NAMED], request.cwd)
+        offer = f"{guard_command()} wait {paths} --to-commit"
+        raise Refusal(f"nothing was committed: {share.obstacle(request.cwd)} Ask for that, then: {offer}")
     if not share.contents:
         hint = ". To commit a session's, give --session NAME" if ctx.me.host == PERSON else ""
         report_or_fail(share.remarks(request.cwd), f"{who(ctx.me)} has no uncommitted lines here{hint}")
@@ -10105,7 +10142,7 @@ def undo_command(ctx: Context, request: Request) -> str:
         wanted = weave.without_work(me.id, probable_too=path in named)  # which may be the person's
         if wanted != weave.content():
             changes[path] = weave.content(), wanted
-        if weave.is_built_on({change for change in weave.uncommitted() if change.actor == me.id}):
+        if weave.is_built_on({change for change in weave.uncommitted() if change.actor == me.id}, by=me.id.__ne__):
             built_on.append(path)
     rewriting = Rewriting(ctx, request, UNDO, changes)
     rewriting.insist_on_saving()
@@ -10113,7 +10150,7 @@ def undo_command(ctx: Context, request: Request) -> str:
     for checkout, paths in grouped(rewriting.done, lambda path: ctx.checkout(os.path.dirname(path))).items():
         if checkout:
             take_out_of_index(ctx, checkout, {path: changes[path] for path in paths})
-    problem = f"in {listed(built_on, request.cwd)} a peer has built on lines of yours, and those were left alone"
+    problem = f"in {listed(built_on, request.cwd)} somebody has built on lines of yours, and those were left alone"
     return rewriting.report(
         "Undid your changes to", "You have no uncommitted changes there.", problem if built_on else ""
     )
@@ -10290,6 +10327,7 @@ COMMANDS: dict[str, tuple[Callable[[Request], str | bytes], str, Sequence[tuple[
     "wait": (wait_command, "return when no other session holds these", (
         ("keys", MANY, KEYS_HELP),
         ("--for", VALUE, "how long at most; 10 minutes if not given"),
+        ("--to-commit", FLAG, "return when the lines that yours build on there are committed, whoever holds the files"),
     )),
     "diff": (on_ledger(diff_command, works_read_only=True), "show your own uncommitted changes as a patch", (
         ("paths", MANY, "only in these files or folders"),

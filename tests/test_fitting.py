@@ -3,15 +3,19 @@
 import ast
 import json
 import os
+import random
 import time
 
 import pytest
-from test_lines import committed, is_calm, news, owned, ran, run, take_back
+from test_lines import by_hand, committed, formatter, is_calm, news, owned, ran, run, take_back
 
 APP, PACKAGE = "app.py", "package.json"
 LOAD = "def load(path):\n    with open(path) as f:\n        return f.read()\n"
 TOTAL = "def total(items):\n    result = 0\n    for item in items:\n        result += item.price\n    return result\n"
 SAVE = 'def save(path, text):\n    with open(path, "w") as f:\n        f.write(text)\n'
+MEAN = "def mean(items):\n    n = len(items)\n    return total(items) / n\n\n\n"
+RETURN = "    return total(items) / n\n"
+SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0:6").split(":")))
 FLUSH = "        f.flush()\n"
 DEPENDENCIES = '{\n  "dependencies": {\n    "express": "^4.0.0",\n    "react": "^18.0.0"\n  }\n}\n'
 
@@ -151,7 +155,7 @@ def test_a_line_that_is_merely_near_a_peers_does_not_wait(w, two, theirs, mine):
 
 
 @pytest.mark.parametrize("change", ["wrapped", "unwrapped"])
-def test_a_line_that_a_peer_indented_with_its_block_waits_for_that_change(w, two, change):
+def test_to_indent_a_peers_line_with_its_block_builds_on_that_line(w, two, change):
     a, b = two
     a.swap(APP, "item.price\n", "item.price\n        result += item.tax\n")
     loop = "    for item in items:\n        result += item.price\n        result += item.tax\n"
@@ -159,8 +163,9 @@ def test_a_line_that_a_peer_indented_with_its_block_waits_for_that_change(w, two
     wrapped = f"    try:\n{deeper}    except TypeError:\n        pass\n"
     b.swap(APP, loop, wrapped if change == "wrapped" else "    result += item.price\n    result += item.tax\n")
     both = w.text(APP)
-    assert must_wait(a) and b.guard("undo", APP).returncode == 1 and w.text(APP) == both
-    commit_in_turn(w, b, a)
+    assert must_wait(b) and a.guard("undo", APP).returncode == 1 and w.text(APP) == both
+    assert owned(a) == ["+        result += item.tax"] and is_calm(a, b)
+    commit_in_turn(w, a, b)
 
 
 def test_to_change_a_line_that_a_peer_indented_in_a_whole_write_builds_on_that_write(w, two):
@@ -243,3 +248,162 @@ def test_undo_of_a_new_file_takes_its_intent_to_add_out_of_the_index(w, two):
     run(a, "git add -N new.py")
     ran(a.guard("undo", "new.py"))
     assert w.sh("git status -s").stdout == ""
+
+
+@pytest.fixture
+def mean(two):
+    """The first has added a function."""
+    two[0].swap(APP, "def save", MEAN + "def save")
+    return two
+
+
+@pytest.mark.parametrize("verb", ["commit", "undo"])
+@pytest.mark.parametrize(
+    "change",
+    [("mean(items)", "mean(items: list)"), (RETURN, f"    try:\n    {RETURN}    finally:\n        pass\n")],
+    ids=["its first line", "a line of it in try"],
+)
+def test_a_change_to_a_peers_new_function_leaves_an_order_that_works(w, mean, change, verb):
+    a, b = mean
+    b.swap(APP, *change)
+    if verb == "commit":
+        commit_in_turn(w, a, b)
+    else:
+        ran(b.guard("undo", APP))
+        assert MEAN in w.text(APP)
+        ran(a.guard("undo", APP))
+        assert w.text(APP) == in_head(w, APP)
+
+
+@pytest.mark.parametrize("minutes", [0, 50], ids=["while it is held", "after the claim has lapsed"])
+def test_the_offered_wait_returns_just_when_the_commit_can_be_made(w, mean, minutes):
+    a, b = mean
+    w.later(minutes)
+    b.swap(APP, RETURN, "    print(n)\n" + RETURN)
+    w.session().swap(APP, "result = 0", "result = 0.0")
+    offer = b.guard("commit", "-m", "mine").stderr.rpartition("collision_guard.py ")[2].split()
+    assert "must be committed first" in b.guard(*offer, "--for", "1s").stderr
+    ran(a.guard("commit", "-m", "mine"))
+    ran(b.guard(*offer, "--for", "1s"))
+    ran(b.guard("commit", "-m", "mine"))
+
+
+def test_an_elif_waits_for_the_peers_new_if(w, two):
+    a, b = two
+    a.swap(APP, "    result = 0\n", "    if not items:\n        return 0\n    result = 0\n")
+    b.swap(APP, "        return 0\n", "        return 0\n    elif len(items) > 9:\n        raise ValueError\n")
+    assert must_wait(b) and a.guard("undo", APP).returncode == 1
+    commit_in_turn(w, a, b)
+
+
+def test_a_line_in_a_peers_new_function_still_waits_after_the_peer_changed_it(w, mean):
+    a, b = mean
+    b.swap(APP, RETURN, "    print(n)\n" + RETURN)
+    a.swap(APP, "print(n)", "print(n, items)")
+    assert must_wait(b)
+    commit_in_turn(w, a, b, a)
+
+
+def test_undo_leaves_your_new_function_around_the_persons_line(w, mean):
+    by_hand(w, APP, RETURN, "    print(n)\n" + RETURN)
+    both = w.text(APP)
+    assert mean[0].guard("undo", APP).returncode == 1 and w.text(APP) == both
+
+
+@pytest.mark.parametrize(
+    ("tidied", "change", "comes_along"),
+    [
+        ("    x = g(\n        one,\n    )\n    return x\n", ("one,\n", "one,\n        two,\n"), True),
+        ("  x = g(one)\n  return x\n", ("  return x", "  print(x)\n  return x"), True),
+        ("    x = g( one )\n    return x\n", ("    return x", "    print(x)\n    return x"), False),
+        ("    x = g(\n        one,\n    )\n    return x\n", ("    return x", "    print(x)\n    return x"), False),
+    ],
+    ids=["in a wrapped call", "at a new indent", "after new spaces", "after a wrapped call"],
+)
+def test_formatting_comes_along_only_with_a_line_that_would_not_fit_without(w, tidied, change, comes_along):
+    committed(w, APP, "def f():\n    x = g(one)\n    return x\n")
+    a, b = w.sessions(2)
+    a.read(APP)
+    formatter(w, APP, "def f():\n" + tidied)
+    run(a, f"ruff format {APP}")
+    b.swap(APP, *change)
+    ran(b.guard("commit", "-m", "mine"))
+    ast.parse(in_head(w, APP))
+    assert (in_head(w, APP) == w.text(APP)) == comes_along
+
+
+@pytest.mark.parametrize(("line", "waits"), [("line-length = 99\n", True), ("\n[tool.mypy]\nstrict = true\n", False)])
+def test_a_key_waits_for_the_peers_new_table(w, line, waits):
+    committed(w, "pyproject.toml", '[project]\nname = "shop"\n')
+    a, b = w.sessions(2)
+    a.swap("pyproject.toml", '"shop"\n', '"shop"\n\n[tool.ruff]\nfix = true\n')
+    b.swap("pyproject.toml", "true\n", "true\n" + line)
+    assert must_wait(b) == waits
+
+
+def test_an_item_waits_for_the_peers_line_that_it_gave_a_comma(w):
+    committed(w, APP, 'LIMITS = {\n    "a": 1\n}\n')
+    a, b = w.sessions(2)
+    a.swap(APP, '"a": 1', '"a": 2')
+    b.swap(APP, '"a": 2\n', '"a": 2,\n    "b": 3\n')
+    assert must_wait(b)
+    commit_in_turn(w, a, b)
+
+
+def test_a_new_function_after_a_block_that_a_peer_indented_does_not_wait(w, two):
+    a, b = two
+    body = SAVE.partition("\n")[2]
+    a.swap(APP, body, "    if text:\n" + "".join("    " + line for line in body.splitlines(True)))
+    b.swap(APP, "f.write(text)\n", "f.write(text)\n\n\ndef other():\n    return 1\n")
+    commit_in_turn(w, b, a)
+
+
+def test_no_claim_stays_when_both_have_undone_their_json(w, two):
+    a, b = two
+    a.swap(PACKAGE, "^18", "^19")
+    b.swap(PACKAGE, '"^19.0.0"\n', '"^19.0.0",\n    "zod": "^3.0.0"\n')
+    for agent in (a, b):
+        ran(agent.guard("undo", PACKAGE))
+    news(a), news(b)
+    assert w.text(PACKAGE) == DEPENDENCIES
+    assert not w.session().edit(PACKAGE).denial
+
+
+def reworked(text, chance, name):
+    """The module after one change of the kinds that give lines their place."""
+    lines = text.splitlines(True)
+    statement = chance.choice([node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)])
+    start, end, pad = statement.lineno - 1, statement.end_lineno, " " * statement.col_offset
+    old = lines[start:end]
+    deeper = ["    " + line if line.strip() else line for line in old]
+    lines[start:end] = chance.choice(
+        [
+            [*old, f"{pad}{name}()\n"],
+            [f"{pad}{name}()\n", *old],
+            [*old, f"{pad}def {name}():\n", f"{pad}    return '{name}'\n"],
+            [f"{pad}if {name}:\n", *deeper],
+            [f"{pad}try:\n", *deeper, f"{pad}except {name}:\n", f"{pad}    log({name})\n"],
+            [old[0].rstrip() + f"  # {name}\n", *old[1:]],
+        ]
+    )
+    return "".join(lines)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_three_sessions_in_one_module_all_get_to_commit_and_every_version_parses(w, seed):
+    chance = random.Random(seed)
+    committed(w, APP, module(LOAD, TOTAL, SAVE))
+    agents = w.sessions(3)
+    for step in range(12):
+        agent, text, verb = chance.choice(agents), w.text(APP), chance.choices(["edit", "commit", "undo"], [9, 1, 1])[0]
+        if verb == "edit":
+            agent.swap(APP, text, reworked(text, chance, f"step_{step}"))
+        else:
+            agent.guard(*(["undo", APP] if verb == "undo" else ["commit", "-m", "mine"]))
+        print(agent.id, verb, w.text(APP), sep="\n")
+        ast.parse(w.text(APP))
+        ast.parse(in_head(w, APP))
+    while (head := in_head(w, APP)) != w.text(APP):
+        assert any(agent.guard("commit", "-m", "mine").returncode == 0 for agent in agents), "they wait for each other"
+        assert in_head(w, APP) != head
+        ast.parse(in_head(w, APP))
