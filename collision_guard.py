@@ -1423,6 +1423,7 @@ def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
 # ======================================================================================================================
 
 NOBODY = 0  # in place of an actor: the person, or any other writer that is not known
+LATER = -2  # in place of an actor, for its changes that a commit puts off
 
 # What sets a change apart from one that a call named and made.
 SCRIPTED, PROBABLE, COSMETIC, MOVED = "scripted", "probable", "cosmetic", "moved"
@@ -1996,7 +1997,7 @@ def mark_undone(pieces: list[Piece], step: Step) -> None:
 
 
 # --- What builds on what ----------------------------------------------------------------------------------------------
-# Each function yields pairs of uncommitted changes, of which the first makes no sense without the second.
+# Which changes make no sense without which others. The rules yield pairs, of which the first needs the second.
 
 
 CLAUSE = rb"\s*(?:[)}\]]|(?:else|elif|except|finally|catch)\b)"  # goes on with the block above, at that block's indent
@@ -2007,15 +2008,15 @@ def replacements(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
     """A change needs the lines that it replaces. To only delete nobody's, as a conflict's markers, needs none."""
     writers = {piece.born for piece in pieces}
     for piece in pieces:
-        removal = None if piece.head else piece.pending_removal()
+        removal = None if piece.here or piece.head or piece.past else piece.died
         if removal and removal.actor and (piece.born.actor or removal in writers):
-            yield removal, piece.born
+            if piece.pending_removal() or piece.born.kind != PROBABLE:
+                yield removal, piece.born
 
 
 def worded_lines(pieces: Iterable[Piece]) -> Iterator[tuple[Piece, bytes]]:
-    """The lines that are in the file, in HEAD or yet to be committed, but for blank ones."""
-    standing = (piece for piece in pieces if piece.here or piece.head or piece.pending_add())
-    return ((piece, line) for piece in standing for line in lines_of(piece.text) if line.strip())
+    """The lines of the file and of HEAD, but for blank ones."""
+    return ((p, line) for p in pieces if p.here or p.head for line in lines_of(p.text) if line.strip())
 
 
 class Block:
@@ -2068,36 +2069,57 @@ def reshapings(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
             yield piece.born, reshaper
 
 
-def needs_in(pieces: Sequence[Piece]) -> dict[Change, set[Change]]:
-    """For each change, those that must be committed before it or with it. What gives a line its place may be spread
-    over a step, as a `try`, its `except` and the indent between them are, so all of another's step is needed."""
-    needs: dict[Change, set[Change]] = collections.defaultdict(set)
-    changes = uncommitted_in(pieces)
-    steps = grouped(changes, lambda change: (change.actor, change.tick, change.kind == COSMETIC))
-    for change, other in [*replacements(pieces), *itertools.product(changes, [c for c in changes if c.kind == MOVED])]:
-        needs[change].add(other)
-    layout = {*new_blocks(pieces), *reshapings(pieces)} if len({change.actor for change in changes}) > 1 else ()
-    for change, other in sorted(layout, key=lambda pair: pair[1].tick - pair[0].tick):
-        whole = (
-            [other] if other.actor == change.actor else steps.get((other.actor, other.tick, other.kind == COSMETIC), [])
-        )
-        if change not in needed_by(whole, needs):  # two that needed each other could never be committed
-            needs[change].update(whole)
-    return needs
+def layout_needs(pieces: Sequence[Piece]) -> set[tuple[Change, Change]]:
+    """Lines that have been replaced since are judged by the file as it was when they were written."""
+    pairs = {*new_blocks(pieces), *reshapings(pieces)}
+    for tick in sorted({piece.born.tick for piece in pieces if piece.pending_add() and not piece.here})[-MAX_REWIND:]:
+        then = [piece.with_text(piece.text) for piece in pieces if piece.head or piece.born.tick <= tick]
+        for piece in then:
+            piece.here = piece.here or bool(piece.died and piece.died.tick > tick and not piece.past)
+        pairs.update(pair for pair in (*new_blocks(then), *reshapings(then)) if pair[0].tick == tick)
+    return pairs
 
 
-def needed_by(chosen: Iterable[Change], needs: dict[Change, set[Change]]) -> set[Change]:
-    """At first hand or through others."""
-    found: set[Change] = set()
-    while chosen := {other for change in chosen for other in needs[change]} - found:
-        found |= chosen
-    return found
+step_of = attrgetter("actor", "tick", "kind")
+
+
+class Needs:
+    """Which steps must be committed before which. A step stands or falls whole, since a `try`, its `except` and the
+    indent between them are three changes."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.changes = uncommitted_in(pieces)
+        self.direct: dict[object, set[object]] = collections.defaultdict(set)
+        moves = [change for change in self.changes if change.kind == MOVED]
+        for change, other in [*replacements(pieces), *itertools.product(self.changes, moves)]:
+            self.direct[step_of(change)].add(step_of(other))
+        pairs = layout_needs(pieces) if len({change.actor for change in self.changes}) > 1 else ()
+        # Two that needed each other could never be committed. Then it is the later one that needs the earlier.
+        for change, other in sorted(pairs, key=lambda pair: pair[1].tick - pair[0].tick):
+            if step_of(change) not in self.steps_for([other]):
+                self.direct[step_of(change)].add(step_of(other))
+
+    def steps_for(self, changes: Iterable[Change]) -> set[object]:
+        found: set[object] = set()
+        new: set[object] = set(map(step_of, changes))
+        while new:
+            found |= new
+            new = {other for step in new for other in self.direct[step]} - found
+        return found
+
+    def of(self, changes: Iterable[Change]) -> set[Change]:
+        """The uncommitted changes that a commit of these must have."""
+        steps = self.steps_for(changes)
+        return {change for change in self.changes if step_of(change) in steps}
 
 
 def is_undoable(pieces: Sequence[Piece], actor: int, probable_too: bool = True) -> Callable[[Change], bool]:
     """The actor's changes, except those that somebody has built on."""
-    under = needed_by((change for change in uncommitted_in(pieces) if change.actor != actor), needs_in(pieces))
-    return lambda change: change.actor == actor and change not in under and (probable_too or change.kind != PROBABLE)
+    needs = Needs(pieces)
+    kept = needs.steps_for(change for change in needs.changes if change.actor != actor)
+    return lambda change: (
+        change.actor == actor and step_of(change) not in kept and (probable_too or change.kind != PROBABLE)
+    )
 
 
 # --- Following HEAD ---------------------------------------------------------------------------------------------------
@@ -2288,13 +2310,16 @@ class Weave:
 
     def prerequisites(self, chosen: set[Change]) -> set[Change]:
         """The other uncommitted changes that these build on."""
-        return set().union(*(needed_by(chosen, needs_in(pieces)) for pieces in self.strands)) - chosen
+        return (Needs(self.mode).of(chosen) | Needs(self.lines).of(chosen)) - chosen
 
-    def independent(self, chosen: set[Change]) -> set[Change]:
-        """Those of the changes whose whole step builds on no other."""
-        strands = [needs_in(pieces) for pieces in self.strands]
-        steps = grouped(chosen, lambda change: change.tick).values()
-        return set().union(*(step for step in steps if all(needed_by(step, needs) <= chosen for needs in strands)))
+    def put_off(self, chosen: set[Change], actor: int) -> set[Change]:
+        """Returns the part of the actor's chosen changes that needs no others. The rest count as somebody else's in
+        this copy of the weave, so that what they replaced can be committed as it was."""
+        strands, others = [Needs(pieces) for pieces in self.strands], self.uncommitted() - chosen
+        own = {change for p in self.pieces() for change in (p.born, p.died) if change and change.actor == actor}
+        for change in [change for change in own if any(needs.of([change]) & others for needs in strands)]:
+            change.actor = LATER
+        return {change for change in self.uncommitted() - others if change.actor != LATER}
 
     def is_built_on(self, chosen: set[Change], by: Callable[[int], bool]) -> bool:
         """Whether another change, of an actor that passes that test, builds on one of these."""
@@ -9678,10 +9703,8 @@ class Share:
     def go_first(self) -> bool:
         """If a peer builds on the caller as the caller does on a peer, each would wait for the other. So the part that
         needs nobody is committed. Returns whether that is so."""
-        parts = [(name, weave, weave.independent(self.chosen[name])) for name, weave in self.weaves.items()]
-        if not any(
-            weave.is_built_on(part, by=lambda actor: actor not in (NOBODY, self.ctx.me.id)) for _, weave, part in parts
-        ):
+        parts = [(name, weave, weave.put_off(self.chosen[name], self.ctx.me.id)) for name, weave in self.weaves.items()]
+        if not any(weave.is_built_on(part, by=lambda actor: actor not in (NOBODY, LATER)) for _, weave, part in parts):
             return False
         self.weaves, self.chosen, self.contents = {}, {}, {}
         for name, weave, part in parts:
