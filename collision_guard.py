@@ -1733,8 +1733,9 @@ def undo_changes(pieces: Sequence[Piece], is_chosen: Callable[[Change], bool]) -
             if piece.here:
                 piece.flip()
             piece.died = None
-        elif removed and is_chosen(removed) and (piece.head or not is_chosen(piece.born)):
-            piece.flip()
+        elif piece.died and not (piece.here or piece.past) and is_chosen(piece.died):
+            if piece.head or not is_chosen(piece.born):  # its own earlier line too, if that stays
+                piece.flip()
 
 
 def forgotten_in(pieces: list[Piece], splices: Sequence[Splice]) -> Callable[[Piece], bool]:
@@ -2315,9 +2316,11 @@ class Weave:
     def put_off(self, chosen: set[Change], actor: int) -> set[Change]:
         """Returns the part of the actor's chosen changes that needs no others. The rest count as somebody else's in
         this copy of the weave, so that what they replaced can be committed as it was."""
-        strands, others = [Needs(pieces) for pieces in self.strands], self.uncommitted() - chosen
+        others = self.uncommitted() - chosen
         own = {change for p in self.pieces() for change in (p.born, p.died) if change and change.actor == actor}
-        for change in [change for change in own if any(needs.of([change]) & others for needs in strands)]:
+        needs = Needs(self.lines)
+        wanted = needs.steps_for(others) | set(map(step_of, chosen))  # and not a draft that it has itself replaced
+        for change in [change for change in own if step_of(change) not in wanted or needs.of([change]) & others]:
             change.actor = LATER
         return {change for change in self.uncommitted() - others if change.actor != LATER}
 
