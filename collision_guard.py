@@ -2016,8 +2016,10 @@ def replacements(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
 
 
 def worded_lines(pieces: Iterable[Piece]) -> Iterator[tuple[Piece, bytes]]:
-    """The lines of the file and of HEAD, but for blank ones."""
-    return ((p, line) for p in pieces if p.here or p.head for line in lines_of(p.text) if line.strip())
+    """The lines of the file and of HEAD, but for blank ones. Of unchanged lines the first tells all that matters."""
+    for piece in (piece for piece in pieces if piece.here or piece.head):
+        lines = filter(bytes.strip, lines_of(piece.text))
+        yield from ((piece, line) for line in (first(lines, 1) if piece.here and piece.head else lines))
 
 
 class Block:
