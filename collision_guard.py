@@ -1160,7 +1160,7 @@ def path_named(call: Call, budget: Budget) -> str:
 MAX_TEXT_FILE = 2 * MB  # a larger file, like one that is not text, counts as one line
 MAX_SEARCH = 40  # lines that are searched for a reformatted twin, or for a better place for a repeated line
 NEARBY = 600  # bytes, or some ten lines
-CHANGED, REFORMATTED, ADJUSTED, RESHAPED = "changed", "reformatted", "adjusted", "reshaped"
+CHANGED, REFORMATTED, ADJUSTED = "changed", "reformatted", "adjusted"
 ONE_QUOTE = bytes.maketrans(b"'", b'"')
 
 
@@ -1361,9 +1361,10 @@ def is_json(text: bytes) -> bool:
         return False
 
 
-def with_commas(text: bytes, like: bytes) -> bytes:
-    """In JSON a line's comma depends on the line after it, so lines that were put together may need theirs set anew."""
-    if not is_json(like) or is_json(text):
+def with_commas(text: bytes, *sources: bytes) -> bytes:
+    """In JSON a line's comma depends on the line after it, so lines that were put together may need theirs set anew.
+    That is done only if each version that they come from is strict JSON."""
+    if not all(map(is_json, filter(None, sources))) or not any(sources) or is_json(text):
         return text
     bare = re.sub(rb",(?=[ \t]*\r?\n)", b"", text)
     mended = re.sub(rb"""(?<=["\]}\w])(?=[ \t]*\r?\n\s*[-"\[{\w])""", b",", bare)
@@ -1411,7 +1412,7 @@ def merged(base: bytes, wanted: bytes, present: bytes) -> bytes | None:
         retyped = (other for other in within if weight(other.text) and lines.issuperset(lines_of(other.text)))
         dropped.update(rivals, retyped)
         chosen.append(splice)
-    return with_commas(spliced(base, chosen + [other for other in later if other not in dropped]), like=present)
+    return with_commas(spliced(base, chosen + [other for other in later if other not in dropped]), base, present)
 
 
 # ======================================================================================================================
@@ -1569,6 +1570,10 @@ class Step:
 
 def text_of(pieces: Iterable[Piece], side: str = "here") -> bytes:
     return b"".join([piece.text for piece in pieces if getattr(piece, side)])
+
+
+def said_in(pieces: Iterable[Piece]) -> bytes:
+    return essence(b"".join(piece.text for piece in pieces))
 
 
 def coalesce(pieces: list[Piece]) -> None:
@@ -1768,10 +1773,12 @@ def undo_forgotten(pieces: list[Piece], splices: Sequence[Splice], step: Step) -
 
 def flip_back(pieces: list[Piece], chosen: Collection[Piece]) -> None:
     """Takes back what earlier steps did to the chosen pieces."""
+    returning = {piece.born for piece in chosen if not piece.here}
     for piece in chosen:
         # If it is as it is only since a revert, then to flip it again hits nobody.
         if piece.here:
             is_reverted = piece.is_only_back() or (piece.head and piece.has_flipped_since(piece.born))
+            is_reverted = is_reverted or piece.died in returning  # it is built on again
             piece.died = piece.died if is_reverted else None
         else:
             is_reverted = piece.past and piece.died is not None and piece.has_flipped_since(piece.died)
@@ -1862,13 +1869,14 @@ def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
 
 
 def mark_reshaped(old: bytes, parts: Sequence[Splice]) -> None:
-    """A new indent or final comma beside a real change, as under a new `try`, is part of that change."""
+    """A new indent or final comma beside a real change, as under a new `try`, is part of that change. So it
+    builds on a peer's line, which can then still be committed as it was."""
     reformatted = [part for part in parts if part.kind == REFORMATTED]
     if reformatted and any(part.kind == CHANGED and weight(old[part.start : part.end] + part.text) for part in parts):
         commas_count = not is_json(old)
         for part in reformatted:
             if shape_of(part.text, commas_count) != shape_of(old[part.start : part.end], commas_count):
-                part.kind = RESHAPED
+                part.kind = CHANGED
 
 
 def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) -> None:
@@ -1888,7 +1896,7 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
     undoes_a_fix = any(piece.head and piece.died and piece.died.kind != COSMETIC for piece in back)
     harms = (splice.kind == CHANGED and not only_blank_lines) or (undoes_a_fix and step.how != UNDO)
     owners = [piece.born for piece in going or above if piece.pending_add()]
-    if owners and not harms and splice.kind != RESHAPED:  # whose old lines must stay, to be committed as they were
+    if owners and not harms:
         change = max(owners, key=lambda owner: owner.tick)
     elif is_formatting and not (step.quotes and step.has_foretold(splice)):
         change.kind = COSMETIC
@@ -1899,7 +1907,7 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
         piece.flip(harms)
     for piece in going:
         take_away(piece, change, step, harms, may_be_redone=step.how == RESTORE or not made)
-    if going and not harms and splice.kind != RESHAPED:
+    if going and not harms:
         backdate(made + back + going, going[-1].flips if owners else (), step)
 
 
@@ -1930,11 +1938,12 @@ def trace_moved_lines(pieces: list[Piece], step: Step) -> None:
 
     def may_have_moved(piece: Piece) -> bool:
         is_anothers = not piece.past and piece.born.actor != step.actor
-        is_gone = piece.hit is not None if piece.was else not (piece.died or step.deliberate)
+        is_reshaped = step.deliberate and said_in(added.get(piece.died, ())) == essence(piece.text)  # where it stood
+        is_gone = not is_reshaped if piece.was else not (piece.died or step.deliberate)
         return is_anothers and is_gone and weight(piece.text) > 0
 
-    absent = [piece for piece in pieces if not (piece.here or piece.head) and may_have_moved(piece)]
-    if absent and any(map(is_new, pieces)):
+    added = grouped(filter(is_new, pieces), lambda piece: piece.born)
+    if absent := [piece for piece in pieces if added and not (piece.here or piece.head) and may_have_moved(piece)]:
         pieces[:] = [part for p in pieces for part in (map(p.with_text, lines_of(p.text)) if is_new(p) else [p])]
         free = grouped((n for n, piece in enumerate(pieces) if is_new(piece)), lambda n: essence(pieces[n].text))
         moved = {piece for piece in absent if claim_lines(pieces, piece, free)}
@@ -2048,7 +2057,7 @@ def new_blocks(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
         outer = [block for block in around[-MAX_NESTING:] if block.indent < indent]
         for block in outer:
             block.add(piece)
-        if piece.here:
+        if piece.here and (piece.head or not line.lstrip().startswith((b"#", b"//"))):  # a comment may have any indent
             blocks.append(Block(indent, piece.pending_add()))
             around = [*outer, blocks[-1]]
     return ((change, block.maker) for block in blocks if block.maker for change in block.within)
@@ -2059,7 +2068,11 @@ def reshapings(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
     commas_count, removed, reshaper = not is_json(text_of(pieces)), {}, None
     for piece, line in worded_lines(pieces):
         shape = shape_of(line, commas_count)
-        is_wrapped = piece.born.kind == COSMETIC and line.rstrip().endswith((b",", b"(", b"[", b"{"))
+        is_wrapped = (
+            piece.born.kind == COSMETIC
+            and piece.born.tick != FOUND
+            and line.rstrip().endswith((b",", b"(", b"[", b"{"))
+        )
         if piece.head and not piece.here:
             removed[essence(line)] = shape
         elif piece.head or not shape[0]:
@@ -2160,7 +2173,7 @@ def exact_commit(pieces: list[Piece], new: bytes) -> list[Piece]:
     by_actor = grouped(uncommitted_in(pieces) | {STRAY}, lambda change: change.actor)
     for changes in by_actor.values():
         for chosen in ({*changes}, {*changes, *by_actor[NOBODY]}):
-            if new == with_commas(with_work(pieces, chosen), like=new):
+            if new == with_commas(with_work(pieces, chosen), new):
                 return [piece for piece in pieces if piece.head != is_committed_with(piece, chosen)]
     return []
 
@@ -2195,10 +2208,6 @@ def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[
             piece.past = True
     added, removed = grouped(pieces, lambda piece: piece.born), grouped(pieces, lambda piece: piece.died)
     return {change.actor for change in committed if said_in(added.get(change, ())) != said_in(removed.get(change, ()))}
-
-
-def said_in(pieces: Iterable[Piece]) -> bytes:
-    return essence(b"".join(piece.text for piece in pieces))
 
 
 def cancelling(pieces: list[Piece]) -> list[Piece]:
@@ -2293,7 +2302,8 @@ class Weave:
         """The mode and the text that `spell` makes of each strand. Lines need a file to stand in, even when it was
         somebody else who made it."""
         mode, text = map(spell, self.strands)
-        return mode[-6:] or (self.content()[0] or PLAIN_FILE) * bool(text), with_commas(text, like=self.content()[1])
+        text = with_commas(text, text_of(self.lines), text_of(self.lines, "head"))
+        return mode[-6:] or (self.content()[0] or PLAIN_FILE) * bool(text), text
 
     def remover(self) -> Change | None:
         """The change that removed the file. What others had removed from it is no work of theirs until it is back."""
@@ -9683,8 +9693,7 @@ class Share:
         elif chosen and not weave.content("head")[0]:  # a file that appeared during its script, and that it then edited
             chosen = own
         parent = self.ctx.me.parent  # whose lines a subagent may commit over
-        under = weave.prerequisites(chosen)  # and formatting comes along where its lines would not fit without
-        return chosen | {change for change in under if change.actor == parent != NOBODY or change.kind == COSMETIC}
+        return chosen | {change for change in weave.prerequisites(chosen) if change.actor == parent != NOBODY}
 
     def add(self, path: str, weave: Weave) -> None:
         own = {change for change in weave.uncommitted() if change.actor == self.ctx.me.id}

@@ -8,6 +8,7 @@ import time
 
 import pytest
 from test_lines import by_hand, committed, formatter, is_calm, news, owned, ran, run, take_back
+from world import restore_id
 
 APP, PACKAGE = "app.py", "package.json"
 LOAD = "def load(path):\n    with open(path) as f:\n        return f.read()\n"
@@ -16,6 +17,7 @@ SAVE = 'def save(path, text):\n    with open(path, "w") as f:\n        f.write(t
 MEAN = "def mean(items):\n    n = len(items)\n    return total(items) / n\n\n\n"
 RETURN = "    return total(items) / n\n"
 SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0:6").split(":")))
+CONFIG, TRAILING = "tsconfig.json", '{\n  "a": 1,\n}\n'
 FLUSH = "        f.flush()\n"
 DEPENDENCIES = '{\n  "dependencies": {\n    "express": "^4.0.0",\n    "react": "^18.0.0"\n  }\n}\n'
 
@@ -164,7 +166,7 @@ def test_to_indent_a_peers_line_with_its_block_builds_on_that_line(w, two, chang
     b.swap(APP, loop, wrapped if change == "wrapped" else "    result += item.price\n    result += item.tax\n")
     both = w.text(APP)
     assert must_wait(b) and a.guard("undo", APP).returncode == 1 and w.text(APP) == both
-    assert owned(a) == ["+        result += item.tax"] and is_calm(a, b)
+    assert owned(a) == ["+        result += item.tax"] and "still yours to commit" in news(a)
     commit_in_turn(w, a, b)
 
 
@@ -311,7 +313,7 @@ def test_undo_leaves_your_new_function_around_the_persons_line(w, mean):
 
 
 @pytest.mark.parametrize(
-    ("tidied", "change", "comes_along"),
+    ("tidied", "change", "waits"),
     [
         ("    x = g(\n        one,\n    )\n    return x\n", ("one,\n", "one,\n        two,\n"), True),
         ("  x = g(one)\n  return x\n", ("  return x", "  print(x)\n  return x"), True),
@@ -320,16 +322,16 @@ def test_undo_leaves_your_new_function_around_the_persons_line(w, mean):
     ],
     ids=["in a wrapped call", "at a new indent", "after new spaces", "after a wrapped call"],
 )
-def test_formatting_comes_along_only_with_a_line_that_would_not_fit_without(w, tidied, change, comes_along):
+def test_a_line_waits_for_a_peers_formatting_only_if_it_would_not_fit_without(w, tidied, change, waits):
     committed(w, APP, "def f():\n    x = g(one)\n    return x\n")
     a, b = w.sessions(2)
     a.read(APP)
     formatter(w, APP, "def f():\n" + tidied)
     run(a, f"ruff format {APP}")
     b.swap(APP, *change)
-    ran(b.guard("commit", "-m", "mine"))
+    assert must_wait(b) == waits and "x = g(one)" in in_head(w, APP)
     ast.parse(in_head(w, APP))
-    assert (in_head(w, APP) == w.text(APP)) == comes_along
+    commit_in_turn(w, *([a, b] if waits else [a]))
 
 
 @pytest.mark.parametrize(("line", "waits"), [("line-length = 99\n", True), ("\n[tool.mypy]\nstrict = true\n", False)])
@@ -367,6 +369,67 @@ def test_no_claim_stays_when_both_have_undone_their_json(w, two):
     news(a), news(b)
     assert w.text(PACKAGE) == DEPENDENCIES
     assert not w.session().edit(PACKAGE).denial
+
+
+def test_undo_and_its_restore_leave_a_line_that_was_built_on_its_writers(w, mean):
+    a, b = mean
+    b.swap(APP, RETURN, f"    if n:\n    {RETURN}")
+    news(a)
+    both, a.heard = w.text(APP), ""
+    ran(b.guard("restore", restore_id(ran(b.guard("undo", APP)))))
+    assert w.text(APP) == both and "+" + RETURN.rstrip() in owned(a) and is_calm(a)
+
+
+def applies(w, agent):
+    (w.folder / "patch").write_text(ran(agent.guard("diff")))
+    return w.sh("git apply --cached --check ../patch", check=False).returncode == 0
+
+
+@pytest.mark.parametrize("verb", ["diff", "undo"])
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [(TRAILING, ("1,\n", '1,\n  "b": 2\n')), ('{\n  "a": 1\n  "b": 2\n}\n', ("1\n", "1,\n"))],
+    ids=["trailing comma", "missing comma"],
+)
+def test_json_in_head_is_taken_as_it_is(w, text, change, verb):
+    committed(w, CONFIG, text)
+    a = w.session()
+    a.swap(CONFIG, *change)
+    if verb == "diff":
+        assert applies(w, a)
+    else:
+        ran(a.guard("undo", CONFIG))
+        assert w.text(CONFIG) == text
+
+
+def test_commit_leaves_a_committed_trailing_comma_that_nobody_touched(w):
+    committed(w, CONFIG, TRAILING)
+    a, b = w.sessions(2)
+    a.swap(CONFIG, "1,\n", '1,\n  "b": 2\n')
+    b.swap(CONFIG, "{\n", '{\n  "z": 0,\n')
+    ran(b.guard("commit", "-m", "mine"))
+    assert in_head(w, CONFIG) == '{\n  "z": 0,\n  "a": 1,\n}\n'
+
+
+def test_commit_does_not_take_a_peers_fix_of_an_indent_in_another_function(w):
+    loops = "def f(xs):\n    for x in xs:\n        use(x)\n        done()\n\n\n"
+    loops += "def g(xs):\n    for x in xs:\n        eat(x)\n        stop()\n"
+    committed(w, APP, loops)
+    a, b = w.sessions(2)
+    a.read(APP)
+    a.write(APP, loops.replace("        done", "    done").replace("        stop", "    stop"))
+    b.swap(APP, "done()\n", "done()\n    log()\n")
+    b.guard("commit", "-m", "mine")
+    assert "        stop()" in in_head(w, APP)
+
+
+def test_a_line_below_the_persons_commented_out_line_does_not_build_on_it(w):
+    committed(w, APP, module(LOAD, TOTAL, SAVE))
+    a = w.session()
+    a.read(APP)
+    by_hand(w, APP, "        f.write(text)\n", "        f.write(text)\n#        print(text)\n")
+    a.swap(APP, "print(text)\n", "print(text)\n        f.flush()\n")
+    ran(a.guard("commit", "-m", "mine"))
 
 
 def reworked(text, chance, name):
