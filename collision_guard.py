@@ -414,7 +414,7 @@ def ignores_case(path: str) -> bool:
     """Asks the volume, by respelling the nearest part of the path that exists."""
     if WINDOWS:
         return True
-    if not MACOS and (path[:5], path[6:7]) != ("/mnt/", "/"):  # WSL mounts the Windows drives there
+    if not MACOS and not (path.startswith("/mnt/") and re.match(r"/mnt/[a-z]/", path)):  # WSL's Windows drives
         return False
     for known in (path, *folders_above(path)):
         folder, name = os.path.split(known)
@@ -1848,24 +1848,29 @@ def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
         own = piece.born.actor == step.actor and not piece.head
         return own or step.may_predate(piece) if piece.here else step.may_bring_back(piece)
 
-    def is_adjusted(before: bytes, after: bytes) -> bool:
-        if before not in adjustable or essence(after) in earlier:
-            return False
-        has_moved = before in lines_given or after in lines_taken  # as under an import sorter
-        return not has_moved and resembles(before, after)
-
-    # A line that the person touched up stays its writer's, unless it is back as it was.
-    adjustable = {
-        line for p in pieces if not step.actor and p.born.actor and p.pending_add() for line in lines_of(p.text)
-    }
-    earlier = {essence(line) for piece in pieces if adjustable and not piece.here for line in lines_of(piece.text)}
     old, splices = text_of(pieces), placed_differences(pieces, "here", new, is_likely)
-    lines_given = {line for splice in splices if adjustable for line in lines_of(splice.text)}
-    lines_taken = {line for splice in splices if adjustable for line in lines_of(old[splice.start : splice.end])}
-    groups = [classified(old, splice, is_adjusted if adjustable else None) for splice in splices]
+    is_adjusted = None if step.actor else adjustment_test(pieces, old, splices)
+    groups = [classified(old, splice, is_adjusted) for splice in splices]
     for parts in groups if step.deliberate else ():
         mark_reshaped(old, parts)
     return list(itertools.chain(*groups))
+
+
+def adjustment_test(pieces: list[Piece], old: bytes, splices: list[Splice]) -> Callable[[bytes, bytes], bool] | None:
+    """An actor's line that the person touched up stays its writer's, unless it is back as it was. None if the file has
+    no such lines."""
+    adjustable = {line for p in pieces if p.born.actor and p.pending_add() for line in lines_of(p.text)}
+    if not adjustable:
+        return None
+    earlier = {essence(line) for piece in pieces if not piece.here for line in lines_of(piece.text)}
+    given = {line for splice in splices for line in lines_of(splice.text)}
+    taken = {line for splice in splices for line in lines_of(old[splice.start : splice.end])}
+
+    def is_adjusted(before: bytes, after: bytes) -> bool:
+        has_moved = before in given or after in taken  # as under an import sorter
+        return before in adjustable and essence(after) not in earlier and not has_moved and resembles(before, after)
+
+    return is_adjusted
 
 
 def mark_reshaped(old: bytes, parts: Sequence[Splice]) -> None:
@@ -2000,7 +2005,7 @@ def mark_undone(pieces: list[Piece], step: Step) -> None:
     """A peer's change of which nothing is left, with nothing new in its place, was undone and not built on. So is any
     in a file that was removed."""
     hit = [piece for piece in pieces if piece.hit is piece.born and piece.pending_add()]
-    standing = {p.born if p.here else p.died for p in pieces if p.here or not p.was}
+    standing = {p.born if p.here else p.died for p in (pieces if hit else ()) if p.here or not p.was}
     for piece in hit:
         if step.removes or standing.isdisjoint((piece.born, piece.died)):
             piece.died = None
@@ -2200,14 +2205,24 @@ def follow_commit(pieces: list[Piece], new: bytes, found: Change | None) -> set[
             for piece in going + back + made:
                 piece.born, piece.died = (comma, None) if piece.here else (piece.born, comma)
     committed.update(mark_committed(cancelling(pieces), found))
-    # Uncommitted lines that a committed change replaced are history, and so is whatever they replaced in turn.
-    is_clean, absent = new == text_of(pieces), (piece for piece in pieces if not (piece.here or piece.head))
+    close_history(pieces, committed, is_clean=new == text_of(pieces))
+    return writers_of(committed, pieces)
+
+
+def close_history(pieces: Sequence[Piece], committed: set[Change], is_clean: bool) -> None:
+    """Uncommitted lines that a committed change replaced are history, and so is whatever they replaced in turn. Their
+    changes join the committed ones."""
+    absent = (piece for piece in pieces if not (piece.here or piece.head))
     for piece in sorted(absent, key=lambda piece: -piece.born.tick):
         if piece.died and (is_clean or piece.died in committed or piece.born in committed):
             committed.update([piece.born] if piece.pending_add() else [])
             piece.past = True
+
+
+def writers_of(changes: Iterable[Change], pieces: Sequence[Piece]) -> set[int]:
+    """Of those changes that are more than formatting."""
     added, removed = grouped(pieces, lambda piece: piece.born), grouped(pieces, lambda piece: piece.died)
-    return {change.actor for change in committed if said_in(added.get(change, ())) != said_in(removed.get(change, ()))}
+    return {change.actor for change in changes if said_in(added.get(change, ())) != said_in(removed.get(change, ()))}
 
 
 def cancelling(pieces: list[Piece]) -> list[Piece]:
@@ -2441,7 +2456,7 @@ class Weave:
         """Of each writer's uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
         counts: dict[int, list[int]] = {}
         for is_line, pieces in enumerate(self.strands):
-            for piece in pieces:
+            for piece in [piece for piece in pieces if not (piece.here and piece.head)]:
                 for side, change in (0, piece.pending_add()), (1, piece.pending_removal()):
                     if change and change.actor:
                         count = counts.setdefault(change.actor, [0, 0, 0])
@@ -4484,9 +4499,7 @@ def find_rivals(ctx: Context, actor: int, keys: Sequence[str]) -> Iterator[tuple
 
 def same_number(ctx: Context, file: File) -> list[File]:
     """Other new files in the same folder of any worktree whose names start like `0042_`. A date is no such number."""
-    if not (file.is_new and os.path.basename(file.path).removeprefix("V")[:3].isdecimal()):
-        return []
-    number = re.fullmatch(r"(.*[/ ]V?(?!\d{8}\D)\d{3,}[_-])[^\d/][^/]*", file.twin)
+    number = re.fullmatch(r"(.*[/ ]V?(?!\d{8}\D)\d{3,}[_-])[^\d/][^/]*", file.twin) if file.is_new else None
     others = ctx.ledger.find(File, twin=starting(number[1]), is_new=1) if number else []
     beside = (other for other in others if other.twin != file.twin and other.twin.count("/") == file.twin.count("/"))
     return [other for other in beside if os.path.exists(other.path)]
@@ -6791,7 +6804,7 @@ POWERSHELL_TOKEN = (
     r"""|[;|\n)},=&]|(?:'[^']*'?|"(?:[^"`]|`[\s\S])*"?|\$\{\w+\}|`.|(?<=[\w-])=(?=\w)|[^\s;|(){},=&>'"`])+"""
 )
 # Each cmdlet with its aliases: what it does, and the parameters that its first operands stand for.
-CMDLETS = {
+CMDLETS = by_word({
     "get-content gc cat type": (READ, "path"),
     "set-content sc": (REPLACE, "path value"),
     "add-content ac": (EDIT, "path value"),
@@ -6812,7 +6825,7 @@ CMDLETS = {
     "start-service sasv": (START, "name"),
     "restart-service": (RESTART, "name"),
     "stop-process spps kill": ("kill", "id"),
-}
+})  # fmt: skip
 SWITCHES = ("recurse", "force", "whatif", "append", "noclobber", "nonewline", "raw", "passthru", "confirm", "verbose",
             "notypeinformation", "wait", "nowait")  # fmt: skip
 PARAMETERS = ("path", "literalpath", "filepath", "destination", "newname", "name", "value", "itemtype", "encoding",
@@ -6903,7 +6916,7 @@ def powershell_pipe(sh: Shell, tokens: list[str], piped: Output) -> Output:
 
 def powershell_command(sh: Shell, words: list[str], piped: Output) -> Output:
     name, rest = "".join(words[:1]).lower(), words[1:]
-    row = by_word(CMDLETS).get(name)
+    row = CMDLETS.get(name)
     if name in ("-not", "!"):
         return Output({"True": "False", "False": "True"}.get("".join(rest), UNKNOWN))
     if name in ("select-object", "select", "out-string"):
@@ -8290,7 +8303,7 @@ def effects_of(ctx: Context, plan: Plan) -> list[Effect]:
     if plan.own_command:
         prepare_command(ctx, plan)
     parts = [part for e in plan.effects.values() if e.key.startswith("service:") for part in service_parts(ctx, e)]
-    for effect in [*parts, *kill_effects(ctx, plan.kills)]:
+    for effect in [*parts, *(kill_effects(ctx, plan.kills) if plan.kills else ())]:
         plan.effects.setdefault((effect.key, effect.rule), effect)
     return list(plan.effects.values())
 
@@ -9760,29 +9773,42 @@ class Share:
         return lines
 
 
+def holders_now(ctx: Context, request: Request, keys: Collection[str]) -> str:
+    ctx.is_command = False  # which would ask git anew at every look
+    tend_calls(ctx)
+    tell_holders(ctx, keys)
+    return holders_text(ctx, blockers(ctx, keys), request.cwd)
+
+
+def obstacle_now(ctx: Context, request: Request, keys: Collection[str]) -> str:
+    tell_holders(ctx, keys)
+    share = Share(ctx, request)
+    is_held_up = any(key_of(path) in keys for path in itertools.chain(*share.built_on.values()))
+    return f"Still, {share.obstacle(request.cwd)}" if is_held_up and not share.go_first() else ""
+
+
+# By whether --to-commit is given: what says who is still in the way, the seconds between looks, and how it ends.
+WAITS = {
+    False: (holders_now, 0.25, "is free. Read it again before you change it."),
+    True: (obstacle_now, 1, "can be committed now."),  # which asks git at each look
+}
+
+
 def wait_command(request: Request) -> str:
     """Each look is a command of its own, so that one in a sandbox gets a fresh copy of the ledger."""
+    in_the_way, pause, outcome = WAITS[request.flag("to_commit")]
 
-    def holders(ctx: Context, _request: Request) -> str:
+    def look(ctx: Context, _request: Request) -> str:
         caller(ctx, request)
-        if request.flag("to_commit"):
-            tell_holders(ctx, keys)
-            share = Share(ctx, request)
-            is_held_up = any(key_of(path) in keys for path in itertools.chain(*share.built_on.values()))
-            return f"Still, {share.obstacle(request.cwd)}" if is_held_up and not share.go_first() else ""
-        ctx.is_command = False  # which would ask git anew at every look
-        tend_calls(ctx)
-        tell_holders(ctx, keys)
-        return holders_text(ctx, blockers(ctx, keys), request.cwd)
+        return in_the_way(ctx, request, keys)
 
     keys, deadline = request.resources(), time.monotonic() + request.seconds(10 * MINUTE)
     if not keys:
         raise Refusal("name a file, a folder or a KIND:NAME key to wait for")
-    while text := on_ledger(holders, works_read_only=True)(request):
+    while text := on_ledger(look, works_read_only=True)(request):
         if time.monotonic() > deadline:
             raise Refusal(f"the time is up. {text}")
-        time.sleep(1 if request.flag("to_commit") else 0.25)  # the former asks git each time
-    outcome = "can be committed now." if request.flag("to_commit") else "is free. Read it again before you change it."
+        time.sleep(pause)
     return f"{listed(keys.values(), request.cwd)} {outcome}"
 
 

@@ -1,6 +1,6 @@
 """Runs `python -c CODE WORD...` as a fork of a Python that has already imported the guard.
 
-The suite starts the guard some ten thousand times, and to start Python takes several times as long as a hook's work.
+The suite starts the guard thousands of times, and to start Python takes several times as long as a hook's work.
 A fork is still a process of its own, with its own parent, folder, environment and streams, and it enters by `main`.
 Tests of the wiring, of the package and in real Claude Code start Python itself, as all do if TEST_NO_FORKS is set.
 """

@@ -8,6 +8,7 @@ import time
 
 import pytest
 from test_lines import by_hand, committed, formatter, is_calm, news, owned, ran, run, take_back
+from test_simulation import SEEDS
 from world import restore_id
 
 APP, PACKAGE = "app.py", "package.json"
@@ -16,7 +17,6 @@ TOTAL = "def total(items):\n    result = 0\n    for item in items:\n        resu
 SAVE = 'def save(path, text):\n    with open(path, "w") as f:\n        f.write(text)\n'
 MEAN = "def mean(items):\n    n = len(items)\n    return total(items) / n\n\n\n"
 RETURN = "    return total(items) / n\n"
-SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0:6").split(":")))
 CONFIG, TRAILING = "tsconfig.json", '{\n  "a": 1,\n}\n'
 FLUSH = "        f.flush()\n"
 DEPENDENCIES = '{\n  "dependencies": {\n    "express": "^4.0.0",\n    "react": "^18.0.0"\n  }\n}\n'
@@ -132,7 +132,7 @@ def test_two_sessions_that_took_turns_on_one_line_commit_in_those_turns(w, two):
 )
 def test_a_line_in_a_peers_new_function_waits_for_that_function(w, two, line):
     a, b = two
-    a.swap(APP, "def save", "def mean(items):\n    n = len(items)\n    return total(items) / n\n\n\ndef save")
+    a.swap(APP, "def save", MEAN + "def save")
     b.swap(APP, line, line + "    print(n)\n")
     both = w.text(APP)
     assert must_wait(b) and a.guard("undo", APP).returncode == 1 and w.text(APP) == both

@@ -390,7 +390,7 @@ def test_bytecode_that_was_cut_short_is_replaced_unaided(w, host, size):
         os.truncate(path, size)
     assert "stopped this call" in copy.write_to_pay(session="second")
     assert "stopped this call" in copy.write_to_pay(session="third")
-    assert all(path.stat().st_size > size + 100_000 for path in whole)
+    assert {path: path.stat().st_size for path in whole} == whole
 
 
 @posix_only

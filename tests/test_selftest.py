@@ -29,6 +29,7 @@ BREAKAGES = {
 def alone(w, name="", stand_in=""):
     """The one file, with nothing beside it, and with the stand-in in place of that function."""
     source = (PROJECT / "collision_guard.py").read_text(encoding="utf-8")
+    assert not name or source.count(f"\ndef {name}(") == 1
     script = w.folder / "on its own/collision_guard.py"
     script.parent.mkdir()
     script.write_text(source.replace(f"\ndef {name}(", f"\n{name} = {stand_in}\ndef unused("), encoding="utf-8")
