@@ -201,10 +201,12 @@ class Call:
     hears = True  # context sent in reply to this event reaches the model
     by_person = False  # a slash command's shell, which no model repeats and no event ends
     door = "command"  # or "server"; or "standby", which sees no reads and no ends of calls
+    was_foreseen = False  # the server has answered it by a forecast
 
     def __init__(self, host: str, event: str, session: str, cwd: str) -> None:
         self.host, self.event, self.session, self.cwd = host, event, session, cwd
         self.input: dict[str, Any] = {}
+        self.foretold: dict[str, bytes] = {}  # by path, what an Edit or a Write is to leave in its file
 
     def fingerprint(self) -> str:
         """The same for a call and its repetition."""
@@ -3667,12 +3669,17 @@ def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
 
 
 class Look:
-    """One look at one file: what the ledger said of it, what it holds now, and the step between the two."""
+    """One look at one file: what the ledger said of it, what it holds now, and the step between the two. With
+    `foretold`, it is the look that will be had once the file holds that text."""
 
-    def __init__(self, ctx: Context, key: str, path: str, known: File | None) -> None:
+    def __init__(self, ctx: Context, key: str, path: str, known: File | None, foretold: bytes | None) -> None:
         self.known, self.file = known, File(**vars(known)) if known else File(key=key, path=path)
         self.status = status_of(path)  # before the content, so that a write in between shows at the next look
-        self.before = self.content = content_of(path)
+        if foretold is None:
+            self.stamp, self.content = stamp_of(self.status), content_of(path)
+        else:
+            self.stamp, self.content = "", (git_mode(self.status.st_mode) if self.status else PLAIN_FILE, foretold)
+        self.before = self.content
         self.digest = digest_of(self.content)
         self.checkout = ctx.checkout(os.path.dirname(path))
         self.name = self.checkout.name_of(path) if self.checkout else ""
@@ -3743,7 +3750,7 @@ def sole_actor(ctx: Context, numbers: Iterable[int]) -> int:
 
 def first_weave(ctx: Context, look: Look) -> Weave:
     """For a file that was not followed. If a call has named and changed it, there was no time to look first."""
-    named = next((intent for intent in look.intents if intent.stamp != stamp_of(look.status)), None)
+    named = next((intent for intent in look.intents if intent.stamp != look.stamp), None)
     if not named:
         writer = probable_writer(ctx, look.file.path, look.file.checkout)
         is_conflict = writer and look.checkout and look.checkout.under_way()
@@ -3762,6 +3769,7 @@ def catch_up_weave(look: Look, commits: dict[str, Content | None]) -> None:
     if contents and not (look.file.verified or look.source):
         weave.take_commit(contents[0][1], is_first=True)
     look.before = weave.content()
+    look.file.is_new = look.file.is_new or bool(look.content[0] and not look.before[0])
     if step.tick:
         weave.take_step(look.content, step)
     for commit, content in contents[1:] or contents:  # the first is where HEAD stood at the last look
@@ -3788,7 +3796,14 @@ def is_wrongly_blamed(look: Look) -> bool:
 class Survey:
     """Looks at one chunk of files, as far as time and memory allow. `count` says how many it got to."""
 
-    def __init__(self, ctx: Context, paths: dict[str, str], verify: Collection[str], moves: dict[str, File]) -> None:
+    def __init__(
+        self,
+        ctx: Context,
+        paths: dict[str, str],
+        verify: Collection[str],
+        moves: dict[str, File],
+        foretold: bytes | None = None,
+    ) -> None:
         self.ctx, self.verify, self.tick = ctx, verify, ctx.ledger.state().tick
         self.calls = {call.number: call for call in ctx.ledger.find(OpenCall)}
         self.scripts = [call for call in self.calls.values() if call.script and is_live(ctx, call.actor)]
@@ -3797,7 +3812,7 @@ class Survey:
         files, intents = ctx.ledger.files(paths), ctx.ledger.by_key(Intent, paths, reads=0)
         sources = {source.key for source in moves.values()}
         for key, path in paths.items():
-            look = Look(ctx, key, path, files.get(key))
+            look = Look(ctx, key, path, files.get(key), foretold)
             look.intents = [intent for intent in intents.get(key, ()) if intent.call in self.calls]
             look.source, look.moved_away = moves.get(key), key in sources
             self.count, size = self.count + 1, size + len(look.content[1]) + look.file.size
@@ -4213,7 +4228,6 @@ def store_weave(ctx: Context, look: Look, tick: int, is_saved: bool) -> list[str
     is_racy = status and abs(change_time(status) - ctx.disk_time) < DISK_TICK
     file.stamp, file.digest = stamp_of(status) + ("?" + ctx.seed if is_racy else ""), look.digest
     file.tick = look.step.tick or file.tick or tick
-    file.is_new = file.is_new or bool(look.content[0] and not look.before[0])
     if status and look.content[0] != LINK:
         file.permissions = stat.S_IMODE(status.st_mode)
     if look.step.tick:
@@ -4431,23 +4445,32 @@ def record_outcome(ctx: Context, call: OpenCall, intents: Sequence[Intent], fail
 
 def finish_call(ctx: Context, call: OpenCall, reported: bool = False, failed: bool = False) -> None:
     """With `reported`, the host has said that the call ran. Without, it may have been refused, and only the files that
-    it named can tell. A command in the background stays open for the files that it has yet to write."""
+    it named can tell."""
     ledger, intents = ctx.ledger, ctx.ledger.find(Intent, call=call.number)
-    files = {intent.key: intent for intent in intents if is_file_key(intent.key) and not intent.reads}
-    stays_open = reported and call.background
     if reported or (call.unreported and not call.background):
         record_outcome(ctx, call, intents, failed)
     elif call.script and not call.ended:
         with ledger:
             ledger.update(call, script=0)
-    if not observe_writes(ctx, call, files):
+    if observe_writes(ctx, call, file_writes(intents)):
+        close_call(ctx, call, intents, reported)
+    else:
         with ledger:
-            ledger.update(call, ended=int(not stays_open))  # so that a later event finishes it
-        return
-    actor = ctx.owner(call.actor)
-    rivals = list(find_rivals(ctx, actor, [key for key, intent in files.items() if intent.claims]))
-    reverted = [file.path for file in ledger.files(files).values() if was_reverted(file, files[file.key])]
-    over = [intent for intent in intents if not (stays_open and intent.later and intent.key in files)]
+            ledger.update(call, ended=int(not (reported and call.background)))  # so that a later event finishes it
+
+
+def file_writes(intents: Iterable[Intent]) -> dict[str, Intent]:
+    return {intent.key: intent for intent in intents if is_file_key(intent.key) and not intent.reads}
+
+
+def close_call(ctx: Context, call: OpenCall, intents: Sequence[Intent], reported: bool) -> None:
+    """Once its files have been looked at. A command in the background stays open for those that it has yet to
+    write."""
+    ledger, actor, writes = ctx.ledger, ctx.owner(call.actor), file_writes(intents)
+    files, stays_open = ledger.files(writes).values(), reported and call.background
+    rivals = list(find_rivals(ctx, actor, (file for file in files if file.dirty and writes[file.key].claims)))
+    reverted = [file.path for file in files if was_reverted(file, writes[file.key])]
+    over = [intent for intent in intents if not (stays_open and intent.later and intent.key in writes)]
     with ledger:
         unused = ledger.by_key(Claim, (intent.key for intent in over), actor=actor, confirmed=0).values()
         ledger.remove(*itertools.chain(*unused), *over)
@@ -4483,10 +4506,10 @@ def observe_writes(ctx: Context, call: OpenCall, files: dict[str, Intent]) -> bo
     return is_complete
 
 
-def find_rivals(ctx: Context, actor: int, keys: Sequence[str]) -> Iterator[tuple[str, File, File, int]]:
+def find_rivals(ctx: Context, actor: int, files: Iterable[File]) -> Iterator[tuple[str, File, File, int]]:
     """The kind of note, the actor's file, a peer's file that will clash with it, and that peer."""
     ledger, family = ctx.ledger, (actor, ctx.actor(actor).parent)
-    for file in (file for file in ledger.files(keys[:SMALL_FOLDER]).values() if file.twin and file.dirty):
+    for file in first((file for file in files if file.twin), SMALL_FOLDER):
         twins = {other.key: other for other in ledger.find(File, twin=file.twin) if other.key != file.key}
         observe(ctx, {key: other.path for key, other in twins.items()})
         rivals = [("twin", other, work.actor) for other in twins.values() for work in ledger.find(Work, key=other.key)]
@@ -4847,11 +4870,20 @@ def is_blind(call: Call, me: Actor) -> bool:
     return call.door == "standby" and not me.batches
 
 
-def is_last_event(ctx: Context, call: Call) -> bool:
-    """Whether no later event of this tool call is sure to reach the guard. That one does the routine work."""
+def calls_for_routine(ctx: Context, call: Call) -> bool:
+    """The routine comes after a tool call, or before it if its end may never reach the guard."""
     if call.event == BEFORE:
         return is_blind(call, ctx.me) or (ctx.idle and call.door == "command")
-    return not (call.event == AFTER and call.door == "server" and ctx.me.batches)
+    return not call.was_foreseen
+
+
+def routine(ctx: Context, call: Call) -> None:
+    """Finds what has happened that no hook has reported."""
+    tend_calls(ctx)
+    watch_own_work(ctx, everything_too=call.event in (BEGIN, PROMPT))
+    tend_stashes(ctx)
+    notice_endings(ctx)
+    upkeep(ctx)
 
 
 def handle(ctx: Context, call: Call) -> Verdict:
@@ -4864,14 +4896,10 @@ def handle(ctx: Context, call: Call) -> Verdict:
     verdict = EVENTS[call.event](ctx, call)
     if verdict.denial or ctx.me.fate or call.event == END:
         return verdict  # notes wait: a host may drop them beside a denial
-    may_be_last = is_last_event(ctx, call)
+    may_be_last = calls_for_routine(ctx, call)
     try:
         if may_be_last:
-            tend_calls(ctx)
-            watch_own_work(ctx, everything_too=call.event in (BEGIN, PROMPT))
-            tend_stashes(ctx)
-            notice_endings(ctx)
-            upkeep(ctx)
+            routine(ctx, call)
         if call.hears:
             take_notes(ctx, verdict)
         if may_be_last and (call.door, call.host) == ("command", "claude"):
@@ -8378,7 +8406,7 @@ def foretell(intent: Intent, call: Call) -> None:
     old = read_bytes(intent.path) or b""
     if (new := predicted(call, old)) is None:
         return
-    intent.digest = checksum(new)
+    intent.digest, call.foretold[intent.path] = checksum(new), new
     if intent.quotes and (splices := differences(old, new)):
         intent.start, intent.stop = splices[0].start, splices[-1].end + 1
 
@@ -10433,6 +10461,45 @@ COMMANDS: dict[str, tuple[Callable[[Request], str | bytes], str, Sequence[tuple[
 # Entries: the resident server and the command line
 # ======================================================================================================================
 
+# --- Forecast ---------------------------------------------------------------------------------------------------------
+# The model waits for the hook at the end of a batch, while the server is idle as long as the host runs a call.
+
+FORECAST_LASTS = 1  # second; after a longer wait, as for the person's approval, anything may have happened
+
+
+class Forecast:
+    """What the end of the batch will find, worked out after the reply to its latest event. Mostly that is nothing to
+    tell. Then its hook need only see that the forecast came true, and can be answered before it is recorded."""
+
+    def __init__(self, ctx: Context, call: Call) -> None:
+        self.caller, self.at = (call.session, call.agent), time.monotonic()
+        self.calls = ctx.ledger.find(OpenCall, actor=ctx.me.id, background=0)
+        ctx.finishing = max((opened.number for opened in self.calls), default=0)
+        paths, text = {key_of(path): path for path in call.foretold}, max(call.foretold.values(), default=None)
+        self.survey = Survey(ctx, paths, (), {}, text)
+        looks = self.survey.looks
+        self.is_calm = len(self.calls) == len(looks) and not (
+            any(look.harmed.keys() - {ctx.me.id} for look in looks)
+            or any(find_rivals(ctx, ctx.me.id, (look.file for look in looks)))
+            or ctx.ledger.one(Note, actor=ctx.me.id)
+        )
+
+    def has_come_true(self, ctx: Context, call: Call) -> bool:
+        """Every note and every step takes a tick, so no other process has added one if the tick is the same."""
+        is_fresh = self.caller == (call.session, call.agent) and time.monotonic() - self.at < FORECAST_LASTS
+        if not (self.is_calm and is_fresh and ctx.ledger.state().tick == self.survey.tick):
+            return False
+        for look in self.survey.looks:
+            ctx.disk_time, look.status = touch(ctx.home + "/ran/forecast"), status_of(look.file.path)
+        return all(content_of(look.file.path) == look.content for look in self.survey.looks)
+
+    def record(self, ctx: Context) -> None:
+        """Without a second look at the file: what happens to it after the reply is not the call's doing."""
+        for opened in self.calls:
+            if record(ctx, self.survey):
+                close_call(ctx, opened, ctx.ledger.find(Intent, call=opened.number), reported=False)
+
+
 # --- Server -----------------------------------------------------------------------------------------------------------
 # The resident door. Claude Code starts it once per session and sends it hook events as MCP tool calls.
 
@@ -10466,13 +10533,18 @@ def rpc_error(code: int, message: str) -> dict[str, Any]:
     return {"error": {"code": code, "message": message}}
 
 
+def hook_result(text: str) -> dict[str, Any]:
+    return {"result": {"content": [{"type": "text", "text": text}] if text else []}}
+
+
 class Server(Door):
     def __init__(self) -> None:
         hosts = (process.pid for process in lineage(os.getppid()) if process.name not in LAUNCHERS)
         super().__init__("server", "claude", next(hosts, os.getppid()))
         self.marker = ""
         self.sees_batches = False
-        self.put_off: dict[str, Any] | None = None  # a payload that was answered and is yet to be recorded
+        self.forecast: Forecast | None = None
+        self.unanswered: list[Any] = []  # the id of the present request, until it has had its reply
 
     def mark(self) -> None:
         """The marker tells the standby hook to stay out. Git Bash cannot probe a Windows pid; 0 is always up."""
@@ -10489,63 +10561,71 @@ class Server(Door):
         try:
             self.mark()
             while line := requests.readline(2 * MAX_PAYLOAD):
-                emit(self.respond(line) if len(line) < 2 * MAX_PAYLOAD else self.drain(line, requests))
-                self.record_put_off()
+                if len(line) < 2 * MAX_PAYLOAD:
+                    self.respond(line)
+                else:
+                    self.drain(line, requests)
                 self.mark()
         finally:
             remove_file(self.marker)
 
-    def answer_or_put_off(self, payload: dict[str, Any]) -> str:
-        """The end of a call is answered first and recorded next, while the host goes on, which saves a quarter of the
-        guard's cost. Requests stay in order, and any note goes out at the end of the batch."""
-        event = payload.get("hook_event_name")
-        self.sees_batches = self.sees_batches or event == "PostToolBatch"
-        self.put_off = payload if self.sees_batches and event == "PostToolUse" else None
-        return "" if self.put_off else self.answer(lambda: payload)
-
-    def record_put_off(self) -> None:
-        if self.put_off:
-            self.answer(lambda: self.put_off)
-            self.put_off = None
+    def reply(self, message: dict[str, Any]) -> None:
+        """Only the first reply to a request is sent."""
+        if self.unanswered:
+            emit(json.dumps({"jsonrpc": "2.0", "id": self.unanswered.pop(), **message}))
 
     def handle(self, call: Call, ctx: Context) -> Verdict:
-        call.hears = call.hears and not self.put_off
-        return super().handle(call, ctx)
+        """Replies as early as it can, and does the rest while the host goes on. Requests stay in order, so a note that
+        is found after the end of a call has been answered goes out at the end of its batch."""
+        forecast, self.forecast = self.forecast, None
+        self.sees_batches = self.sees_batches or call.event == BATCH
+        call.was_foreseen = bool(forecast and call.event == BATCH and forecast.has_come_true(ctx, call))
+        is_reported = self.sees_batches and call.event == AFTER
+        if call.was_foreseen or is_reported:
+            call.hears = False
+            self.reply(hook_result(""))
+        if forecast and call.was_foreseen:
+            forecast.record(ctx)
+        verdict = super().handle(call, ctx)
+        if call.foretold and not verdict.denial:
+            self.reply(hook_result(reply_for(call.host, "PreToolUse", verdict)))
+            routine(ctx, call)
+        if not self.unanswered and not call.was_foreseen:
+            self.forecast = Forecast(ctx, call)
+        return verdict
 
-    def turn_away(self, line: bytes, error: Exception) -> str:
+    def turn_away(self, line: bytes, error: Exception) -> None:
         """A request that cannot be read must still be answered, or the host would wait. Its id is at one end."""
         log_fault(self.settings, error)
         pattern = rb'"id": ?(0|[1-9]\d{0,19}|"[\w-]*")'
         found = re.search(pattern + rb"\}\s*$", line[-100:]) or re.search(pattern, line[:100])
-        if not found:
-            return json.dumps({"jsonrpc": "2.0", "id": None, **rpc_error(-32700, "Parse error")})
-        return json.dumps({"jsonrpc": "2.0", "id": json.loads(found[1]), "result": {"content": []}})
+        self.unanswered = [json.loads(found[1]) if found else None]
+        self.reply(hook_result("") if found else rpc_error(-32700, "Parse error"))
 
-    def respond(self, line: bytes) -> str:
+    def respond(self, line: bytes) -> None:
         try:
             message = parsed(line)
             if isinstance(message, dict) and ("id" not in message or "result" in message or "error" in message):
-                return ""  # a notification, or an answer
-            if not text_in(message, "method"):
-                number = message["id"] if isinstance(message, dict) else None
-                return json.dumps({"jsonrpc": "2.0", "id": number, **rpc_error(-32600, "Invalid Request")})
-            reply = self.result(message["method"], message.get("params") or {})
-            return json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply})
+                return  # a notification, or an answer
+            self.unanswered = [message["id"] if isinstance(message, dict) else None]
+            method = text_in(message, "method")
+            self.reply(
+                self.result(method, message.get("params") or {}) if method else rpc_error(-32600, "Invalid Request")
+            )
         except Exception as error:
-            return self.turn_away(line, error)
+            self.turn_away(line, error)
 
-    def drain(self, line: bytes, requests: BinaryIO) -> str:
+    def drain(self, line: bytes, requests: BinaryIO) -> None:
         start, end = line[:100], line[-100:]
         while not end.endswith(b"\n") and (more := requests.readline(MB)):
             end = (end + more)[-100:]
-        return self.turn_away(start + end, Unchecked("the payload is too large"))
+        self.turn_away(start + end, Unchecked("the payload is too large"))
 
     def result(self, method: str, params: Any) -> dict[str, Any]:
         if not isinstance(params, dict) or not isinstance(params.get("arguments", {}), dict):
             return rpc_error(-32602, "Invalid params")
         if method == "tools/call" and params.get("name") == "hook":
-            text = self.answer_or_put_off(params.get("arguments", {}))
-            return {"result": {"content": [{"type": "text", "text": text}] if text else []}}
+            return hook_result(self.answer(lambda: params.get("arguments", {})))
         if method == "tools/call":
             is_known = params.get("name") in SERVED
             return {"result": self.run_tool(params)} if is_known else rpc_error(-32602, "Unknown tool")

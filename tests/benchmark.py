@@ -17,6 +17,7 @@ import tempfile
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest import mock
 
 from world import CART, PAY, PROJECT, TAX, Reply, World
 
@@ -138,13 +139,15 @@ class Door:
         return (ended - began) * 1000
 
     def exchange(self, line):
+        """It takes as long as all of the server's work on the request, also the part that comes after the reply."""
         if self.kind == "inside":
-            answer = self.server.respond(line)
-            self.server.record_put_off()
-            return answer
-        self.process.stdin.write(line)
+            with mock.patch.object(guard, "emit", (answers := []).append):
+                self.server.respond(line)
+            return answers[0]
+        self.process.stdin.write(line + b'{"id": 2, "method": "ping"}\n')
         self.process.stdin.flush()
-        return self.process.stdout.readline()
+        answer, _ = self.process.stdout.readline(), self.process.stdout.readline()
+        return answer
 
     def fields(self, tool, given):
         return {"tool_name": tool, "tool_input": given, "tool_use_id": str(next(self.world.numbers))}

@@ -106,8 +106,7 @@ class Agent:
             arguments = {key: value if isinstance(value, str) else json.dumps(value) for key, value in payload.items()}
             content = self.rpc("tools/call", {"name": "hook", "arguments": arguments})["result"]["content"]
             text = "".join(block["text"] for block in content)
-            if name == "PostToolUse":  # which is answered before it is recorded
-                self.rpc("ping", {})
+            self.rpc("ping", {})  # which is answered once the server has done what it does after a reply
         else:
             done = self.world.guard(stdin=json.dumps(payload), env={"CLAUDE_PID": str(self.host.pid)})
             assert (done.returncode, done.stderr) == (0, "")
