@@ -1,7 +1,7 @@
 """Runs `python -c CODE WORD...` as a fork of a Python that has already imported the guard.
 
 The suite starts the guard thousands of times, and to start Python takes several times as long as a hook's work.
-A fork is still a process of its own, with its own parent, folder, environment and streams, and it enters by `main`.
+A fork is still a process of its own, with its own folder, environment and streams, and it enters by `main`.
 Tests of the wiring, of the package and in real Claude Code start Python itself, as all do if TEST_NO_FORKS is set.
 """
 
@@ -15,49 +15,64 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
 
 FORKS = sys.platform == "linux" and not os.environ.get("TEST_NO_FORKS")
 PATIENCE = 120  # seconds
 READ_AT_START = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "LD_LIBRARY_PATH")  # each set of values needs an origin of its own
 
-# The origin forks a parent for each request. That runs the code in a child, and reports its own pid and how the child
-# ended. Given no code, it waits for the end of its input.
+# The origin forks a process for each request, and reports its pid and later how it ended. A host runs the code in a
+# child of its own or, given none, waits for the end of its input. What each fork would set up anew is set up once.
 ORIGIN = """
-import argparse, bisect, difflib, fnmatch, gc, json, os, shutil, signal, socket, subprocess, sys, tempfile, threading
+import ast, bisect, contextlib, difflib, fcntl, fnmatch, gc, json, os, select, shlex, shutil, signal, socket
+import subprocess, sys, tempfile, textwrap, threading, unicodedata
 sys.path.append(sys.argv[1])
-import collision_guard
+import collision_guard as guard
+guard.parse_arguments(["status"]), guard.Parser('a "$b" >c', guard.Budget()).whole(), guard.program_table()
 gc.freeze()
-requests = socket.socket(fileno=os.dup(0))
-signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+requests, reports = socket.socket(fileno=os.dup(0)), {}
+def reap():
+    for pid in list(reports):
+        ended, status = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            with contextlib.suppress(BrokenPipeError), open(reports.pop(pid), "w") as file:
+                print(os.waitstatus_to_exitcode(status), file=file)
+endings, wakeup = socket.socketpair()
+wakeup.setblocking(False)
+signal.set_wakeup_fd(wakeup.fileno())
+signal.signal(signal.SIGCHLD, lambda *_: None)
 while True:
+    if endings in select.select([requests, endings], [], [])[0]:
+        endings.recv(1000)
+        reap()
+        continue
     request, streams, *_ = socket.recv_fds(requests, 1 << 16, 5)
     if not request:
         os._exit(0)
-    if not os.fork():
+    *standard, details, report = streams
+    if not (pid := os.fork()):
         break
-    for stream in streams:
+    reports[pid] = report
+    os.write(report, b"%d\\n" % pid)
+    for stream in *standard, details:
         os.close(stream)
-requests.close()
+signal.set_wakeup_fd(-1)
 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-*standard, report, details = streams
 for number, stream in enumerate(standard):
     os.dup2(stream, number)
-    os.close(stream)
 with open(details) as file:
-    words, cwd, env = json.load(file)
+    words, cwd, env, is_host = json.load(file)
+for stream in requests.detach(), endings.detach(), wakeup.detach(), report, *standard, *reports.values():
+    os.close(stream)
 os.chdir(cwd)
 os.environ.clear()
 os.environ.update(env)
-os.write(report, b"%d\\n" % os.getpid())
 if not words:
     sys.stdin.read()
     os._exit(0)
-if child := os.fork():
-    os.write(report, b"%d\\n" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+if is_host and os.fork():
+    os.wait()
     os._exit(0)
-os.close(report)
 sys.argv = ["-c", *words[1:]]
 try:
     exec(words[0], {"__name__": "__main__"})
@@ -82,16 +97,16 @@ def origin(python, options, folder, variables):
 
 
 class Fork:
-    """Like a Popen for the parent of that command, which is `World.command`'s. With `idle` it has no child."""
+    """Like a Popen for that command, which is `World.command`'s, or for its host. An `idle` host does not run it."""
 
-    def __init__(self, command, cwd, env, streams, idle=False):
+    def __init__(self, command, cwd, env, streams, is_host=False, idle=False):
         python, options, _, code, folder, *words = command
         variables = tuple((name, env[name]) for name in READ_AT_START if name in env)
         ours, theirs = os.pipe()
         with tempfile.TemporaryFile("w+") as details:
-            json.dump([[] if idle else [code, folder, *words], str(cwd), env], details)
+            json.dump([[] if idle else [code, folder, *words], str(cwd), env, is_host], details)
             details.seek(0)
-            socket.send_fds(origin(python, options, folder, variables), [b"."], [*streams, theirs, details.fileno()])
+            socket.send_fds(origin(python, options, folder, variables), [b"."], [*streams, details.fileno(), theirs])
         os.close(theirs)
         self.report = open(ours, "rb", buffering=0)
         self.pid, self.returncode = int(self.report.readline()), None
@@ -105,16 +120,14 @@ class Fork:
         if not self.report.closed:
             assert select.select([self.report], [], [], timeout)[0], "the guard hangs"
             with self.report:
-                self.returncode = int(self.report.read() or -signal.SIGKILL)
-            while os.path.exists(f"/proc/{self.pid}"):  # its files close a moment before it is gone
-                time.sleep(0.0002)
+                self.returncode = int(self.report.readline())
         return self.returncode
 
 
 def forked_host(command, cwd, env, idle):
     """With pipes to and from its child."""
     (reads, stdin), (stdout, writes) = os.pipe(), os.pipe()
-    host = Fork(command, cwd, env, [reads, writes, 2], idle)
+    host = Fork(command, cwd, env, [reads, writes, 2], True, idle)
     os.close(reads)
     os.close(writes)
     host.stdin, host.stdout = open(stdin, "wb"), open(stdout, "rb")
