@@ -1543,6 +1543,16 @@ class Step:
         place = self.foretold
         return place is None or (splice.start - slack <= place.stop and place.start <= splice.end + slack)
 
+    def kind_of(self, splice: Splice) -> str:
+        """How sure it is that the step's actor made this difference."""
+        if self.how == SCRIPT or self.is_unattended:
+            return SCRIPTED
+        return "" if self.has_foretold(splice) else PROBABLE
+
+    def is_mere_spacing(self, pieces: Iterable[Piece]) -> bool:
+        """Blank lines that a program adds or removes are formatting. An Edit or a Write meant them."""
+        return not (self.quotes or self.how == REPLACE or any(piece.text.strip() for piece in pieces))
+
     def is_typed(self) -> bool:
         """It edited the present version in place, so lines that equal earlier ones were typed anew."""
         return self.how == EDIT and self.deliberate
@@ -1785,8 +1795,12 @@ def flip_back(pieces: list[Piece], chosen: Collection[Piece]) -> None:
         else:
             is_reverted = piece.past and piece.died is not None and piece.has_flipped_since(piece.died)
         piece.flip(harms=not is_reverted)
-    redone = {piece.born for piece in chosen if piece.here} | {piece.died for piece in chosen if not piece.here}
-    for piece in pieces:  # lines that were built on are so again
+    build_on_again(pieces, {piece.born if piece.here else piece.died for piece in chosen})
+
+
+def build_on_again(pieces: Iterable[Piece], redone: Collection[Change | None]) -> None:
+    """When changes come back, the lines that they had built on are their writers' to commit again."""
+    for piece in pieces if redone else ():
         piece.past = piece.past and (piece.here or piece.died not in redone)
 
 
@@ -1889,23 +1903,18 @@ def mark_reshaped(old: bytes, parts: Sequence[Splice]) -> None:
 def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) -> None:
     """Flips the pieces of one difference, and says whose change that is. Mere formatting harms nobody: it joins the
     uncommitted change whose lines it touches, or else is a COSMETIC change of the step's."""
-    kind = SCRIPTED if step.how == SCRIPT or step.is_unattended else "" if step.has_foretold(splice) else PROBABLE
-    change = Change(step.actor, step.tick, kind)
+    change = Change(step.actor, step.tick, step.kind_of(splice))
     new = Piece(splice.text, change, here=True, head=False)
     new.was = False
     above = [piece for piece in pieces[max(0, where.start - 1) : where.start] if piece.here]
     going, back, made = interleave(pieces, where, "here", new, lambda piece: step.may_bring_back(piece, splice.text))
 
-    # Blank lines that a program adds or removes are formatting. An Edit or a Write meant them.
-    only_blank_lines = not step.quotes and step.how != REPLACE and not any(p.text.strip() for p in going + made + back)
-    is_formatting = splice.kind == REFORMATTED or only_blank_lines
-    # An Edit that only indents a committed line may well be a fix, so it is work, and to undo it is a loss.
-    undoes_a_fix = any(piece.head and piece.died and piece.died.kind != COSMETIC for piece in back)
-    harms = (splice.kind == CHANGED and not only_blank_lines) or (undoes_a_fix and step.how != UNDO)
+    is_spacing = step.is_mere_spacing(going + made + back)
+    harms = (splice.kind == CHANGED and not is_spacing) or (step.how != UNDO and undoes_a_fix(back))
     owners = [piece.born for piece in going or above if piece.pending_add()]
     if owners and not harms:
         change = max(owners, key=lambda owner: owner.tick)
-    elif is_formatting and not (step.quotes and step.has_foretold(splice)):
+    elif (splice.kind == REFORMATTED or is_spacing) and not (step.quotes and step.has_foretold(splice)):
         change.kind = COSMETIC
 
     for piece in made:
@@ -1916,6 +1925,11 @@ def apply_splice(pieces: list[Piece], splice: Splice, where: slice, step: Step) 
         take_away(piece, change, step, harms, may_be_redone=step.how == RESTORE or not made)
     if going and not harms:
         backdate(made + back + going, going[-1].flips if owners else (), step)
+
+
+def undoes_a_fix(returning: Iterable[Piece]) -> bool:
+    """An Edit that only indents a committed line may well be a fix. So it is work, and to undo it is a loss."""
+    return any(piece.head and piece.died and piece.died.kind != COSMETIC for piece in returning)
 
 
 def take_away(piece: Piece, change: Change, step: Step, harms: bool, may_be_redone: bool) -> None:
@@ -1986,6 +2000,7 @@ def weave_in(pieces: list[Piece], new: bytes, step: Step) -> None:
         splices = splices_for(pieces, new, step)
     for splice, where in regions(pieces, "here", splices):
         apply_splice(pieces, splice, where, step)
+    build_on_again(pieces, {p.born for p in pieces if p.here and not (p.was or p.head or p.past)})
     coalesce(pieces)
     trace_moved_lines(pieces, step)
     mark_undone(pieces, step)
@@ -2070,21 +2085,26 @@ def new_blocks(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
     return ((change, block.maker) for block in blocks if block.maker for change in block.within)
 
 
+def is_rewrapped(piece: Piece, line: bytes) -> bool:
+    """A formatter has broken a longer line here."""
+    is_formatted = piece.born.kind == COSMETIC and piece.born.tick != FOUND
+    return is_formatted and line.rstrip().endswith((b",", b"(", b"[", b"{"))
+
+
 def reshapings(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
     """A line needs the new shape of the committed line above it: its indent, its final comma, or its wrapping."""
-    commas_count, removed, reshaper = not is_json(text_of(pieces)), {}, None
+    commas_count = not is_json(text_of(pieces))
+    old_shapes: dict[bytes, tuple[int, bool]] = {}  # of the committed lines that have gone since the last unchanged one
+    reshaper = None  # the change that gave the line above its new shape
     for piece, line in worded_lines(pieces):
-        shape = shape_of(line, commas_count)
-        is_wrapped = (
-            piece.born.kind == COSMETIC
-            and piece.born.tick != FOUND
-            and line.rstrip().endswith((b",", b"(", b"[", b"{"))
-        )
-        if piece.head and not piece.here:
-            removed[essence(line)] = shape
-        elif piece.head or not shape[0]:
-            removed, reshaper = {} if piece.head else removed, None
-        elif removed.get(essence(line), None if is_wrapped else shape) != shape:
+        shape, said = shape_of(line, commas_count), essence(line)
+        if piece.head and piece.here:
+            old_shapes, reshaper = {}, None
+        elif piece.head:
+            old_shapes[said] = shape
+        elif not indent_of(line):  # at the margin it begins anew
+            reshaper = None
+        elif old_shapes[said] != shape if said in old_shapes else is_rewrapped(piece, line):
             reshaper = piece.born
         elif piece.born.kind == COSMETIC:  # such as the bracket that ends a wrapped call
             reshaper = None
@@ -2415,7 +2435,20 @@ class Weave:
                 is_restored = step.how == RESTORE and piece.here  # so its removal was the loss, and no work
                 if (is_stale or not piece.hit_is_committed) and not is_restored:
                     harmed.setdefault(change.actor, []).append(piece)
+        for piece in self.buried(step):
+            piece.hit = piece.born
+            harmed.setdefault(piece.born.actor, []).append(piece)
         return {actor: pieces for actor, pieces in harmed.items() if any(piece.is_real_harm() for piece in pieces)}
+
+    def buried(self, step: Step) -> Iterator[Piece]:
+        """Lines that a peer had built on are not in the file, so no step flips them. They are lost if all that was
+        built on them goes, and they can no longer be committed as the change that they were."""
+        hits = {piece.hit for piece in self.lines if piece.here != piece.was and not piece.hit_is_committed}
+        fallen = hits - {piece.born for piece in self.lines if piece.here}
+        for piece in self.lines:
+            was_built_on = piece.died and piece.born.actor not in (NOBODY, piece.died.actor) and piece.died in fallen
+            is_over = step.removes or piece.born in hits or not piece.pending_add()
+            yield from [piece] if was_built_on and is_over and not (piece.here or piece.was or piece.head) else []
 
     def adopt_strays(self, step: Step, harmed: Iterable[Piece]) -> None:
         """To take back a committed change on purpose is new work, and the step's own."""
@@ -2449,8 +2482,19 @@ class Weave:
         hit = set(harmed)
         blows = {piece.died for piece in hit if not piece.here and piece.died and piece.died.tick == step.tick}
 
+        # Buried lines come back as a peer had changed them, unless it was that peer who discarded its change.
+        tops = {piece.born for piece in before if piece.born.actor != step.actor}
+        buried = {piece for piece in hit if not (piece.here or piece.was) and piece.hit is piece.born}
+        revived = tops.intersection(piece.died for piece in buried)
+
         def stands(piece: Piece) -> bool:
-            return piece.was if piece in hit or piece.born in blows or piece.died in blows else piece.here
+            if piece in buried:
+                return piece.died not in revived
+            return (
+                piece.was
+                if piece.born in revived or piece in hit or piece.born in blows or piece.died in blows
+                else piece.here
+            )
 
         return self.built_by(lambda pieces: joined_lines(piece.text for piece in pieces if stands(piece)))
 
@@ -4013,31 +4057,44 @@ def has_lost_lines(content: Content, look: Look) -> bool:
 def outcome_of(ctx: Context, look: Look, writer: int, is_stashed: bool) -> str:
     """What the step's hit on this writer's lines comes to: a key of OUTCOMES, or "" if they were the step's to
     change."""
-    step, hit = look.step, [piece.hit for piece in look.harmed[writer] if piece.hit]
-    has_seen = all(map(step.has_seen, hit))
-    is_knowing = has_seen and step.actor and not step.removes
-    # The text of a script or a git command does not show which lines it hits, so even harmless hits get a copy.
-    harmless = "copy only" if step.how in (SCRIPT, REVERT) else ""
-    if writer == step.actor == NOBODY:  # the person may change their own lines
-        return ""
-    if writer == step.actor:  # so may an actor, but what changed during its script may really be the person's
-        is_doubtful = any(change.kind in (SCRIPTED, PROBABLE) and change.tick > step.seen for change in hit)
-        return "copy only" if is_doubtful and step.how == REPLACE else harmless
-    if writer == NOBODY and step.seen and not has_seen and step.how in (REPLACE, REMOVE):  # saved since the last read
-        return "outside"
-    if writer == NOBODY:  # there is nobody to tell, but what was destroyed unseen is kept
-        return harmless if is_knowing or step.how == EDIT else "copy only"
+    step, pieces = look.step, look.harmed[writer]
+    if writer == NOBODY:
+        return outcome_for_nobody(step, pieces)
+    if writer == step.actor:  # an actor may change its own lines, but what came during its script may be the person's
+        is_doubtful = any(change.kind in (SCRIPTED, PROBABLE) and change.tick > step.seen for change in hits_in(pieces))
+        return "copy only" if is_doubtful and step.how == REPLACE else harmless(step)
     if is_stashed:
         return "set aside"
     if step.actor == NOBODY:
         return "gone"
+    is_knowing = all(map(step.has_seen, hits_in(pieces))) and not step.removes
     if is_knowing and writer == ctx.actor(step.actor).parent:  # a subagent works on its parent's behalf
-        return harmless
+        return harmless(step)
     if not is_live(ctx, writer):  # what an ended session left may be changed freely, but not wiped out in silence
         return "copy only" if is_knowing else "abandoned"
-    if is_knowing and all(piece.pending_add() for piece in look.harmed[writer]):  # they can still be committed
+    if is_knowing and all(piece.pending_add() for piece in pieces):  # they can still be committed
         return "built on"
     return {SCRIPT: "scripted over", RESTORE: "restored over"}.get(step.how, "destroyed")
+
+
+def outcome_for_nobody(step: Step, pieces: Sequence[Piece]) -> str:
+    """Lines with no known writer are taken for the person's. What an actor destroyed of them unseen is kept, and it is
+    told if they were saved since it last read the file."""
+    has_seen = all(map(step.has_seen, hits_in(pieces)))
+    if step.actor == NOBODY:
+        return ""
+    if step.seen and not has_seen and step.how in (REPLACE, REMOVE):
+        return "outside"
+    return harmless(step) if step.how == EDIT or (has_seen and not step.removes) else "copy only"
+
+
+def hits_in(pieces: Iterable[Piece]) -> list[Change]:
+    return [piece.hit for piece in pieces if piece.hit]
+
+
+def harmless(step: Step) -> str:
+    """The text of a script or a git command does not show which lines it hits, so even a harmless hit gets a copy."""
+    return "copy only" if step.how in (SCRIPT, REVERT) else ""
 
 
 def loss_id(ctx: Context, call: OpenCall | None, writer: int) -> str:
@@ -7947,30 +8004,42 @@ def read_command(sh: Shell, kind: str, text: str) -> None:
 
 
 def read_mcp_call(sh: Shell, server: str, tool: str, given: dict[str, Any]) -> None:
+    """It may be a git command, carry a patch or a shell command, name local files, or change something remote."""
     if tool in MCP_GIT:
         verb, argument = MCP_GIT[tool]
         folder = sh.path(text_in(given, "repo_path") or ".")
         sh.plan.git.append(GitCommand(folder, [verb, *texts_of(given.get(argument))]))
         return
     words = words_of(text_in(given, "method")) + words_of(tool)
-    how = mcp_meaning(words, given)
+    how, query = mcp_meaning(words, given), text_in(given, "query", "sql").lstrip()[:8].lower()
     sh.cwd = sh.path(text_in(given, "projectPath", "cwd") or ".")
-    query = text_in(given, "query", "sql").lstrip()[:8].lower()
-    paths = local_paths(sh, given)
     if how == EDIT and text_in(given, "input", "patch").startswith("*** Begin Patch"):
         read_command(sh, PATCH, text_in(given, "input", "patch"))
     elif how == SHELL and not query:
         read_command(sh, SHELL, text_in(given, "command"))
-    elif paths[1:] and how in (MOVE, "copy"):
+    elif paths := local_paths(sh, given):
+        in_part = given.get("mode") == "append" or (how == REMOVE and words[-1] in ("lines", "symbol"))
+        add_local(sh, how, paths, in_part)
+    elif how not in ("", READ, "copy") and may_overwrite(words, query):
+        add_remote(sh.plan, server, given)
+
+
+def add_local(sh: Shell, how: str, paths: Sequence[str], in_part: bool) -> None:
+    """A move within one file, such as the renaming of a symbol, is an edit."""
+    if paths[1:] and how in (MOVE, "copy"):
         code_does(sh, how, paths)
-    elif paths and how in FILE_HOWS:
-        in_part = given.get("mode") == "append" or how == MOVE or (how == REMOVE and words[-1] in ("lines", "symbol"))
+    elif how in FILE_HOWS:
+        is_edit = how == MOVE or (in_part and how != READ)
         for path in paths:
-            sh.does(EDIT if in_part and how != READ else how, path, covers=everything if how == REMOVE else None)
-    elif how not in ("", READ, "copy") and not paths and {"comment", "append"}.isdisjoint(words):
-        writes = query.startswith(("update", "delete", "alter", "drop", "truncate", "replace")) or not query
-        if writes and ("create" not in words or "update" in words):
-            add_remote(sh.plan, server, given)
+            sh.does(EDIT if is_edit else how, path, covers=everything if how == REMOVE else None)
+
+
+def may_overwrite(words: Sequence[str], query: str) -> bool:
+    """To create something, add to it or query it undoes nobody's change."""
+    only_adds = "comment" in words or "append" in words or ("create" in words and "update" not in words)
+    return not only_adds and (
+        not query or query.startswith(("update", "delete", "alter", "drop", "truncate", "replace"))
+    )
 
 
 def mcp_meaning(words: list[str], given: dict[str, Any]) -> str:
@@ -9285,6 +9354,13 @@ def is_writable(folder: str) -> bool:
 
 COLOURS = {"working": "32", "idle": "33", "crashed": "31", "ended": "2", "bold": "1", "dim": "2"}
 WIDTH = 80
+SHOWN_CLAIMS, SHOWN_STOPPED = 5, 3  # without --all: claims of each session, and sessions that have stopped
+CROWD = 9  # sessions, from which on each gets one line for all of its claims
+EMPTY_BOARD = [
+    "",
+    "No session has been seen lately. Start one, and its writes show up here.",
+    "To check the wiring, run the selftest command.",
+]
 
 
 def catch_up(ctx: Context, verify: bool = False) -> None:
@@ -9407,39 +9483,46 @@ def session_lines(entry: dict[str, Any], now: float, most: int, paint: Callable[
         yield from ("      " + paint("dim", part) for part in parts)
 
 
+def folders_in_order(sessions: Iterable[dict[str, Any]], here: str) -> list[str]:
+    """The folder that the command is given in, then the other worktrees of its repository, then the rest."""
+    checkout = checkout_of(here)
+    repositories = {entry["folder"]: entry["repository"] for entry in sessions}
+    own = {folder for folder in repositories if checkout and repositories[folder] == checkout.common}
+    return sorted(repositories, key=lambda folder: (not is_beneath(here, folder), folder not in own, folder))
+
+
+def service_lines(board: dict[str, Any], paint: Callable[[str, str], str]) -> Iterator[str]:
+    yield from ["", paint("bold", "Stopped on purpose")] if board["stopped_services"] else []
+    for service in board["stopped_services"]:
+        yield f"  {fitted(service['key'], 32)} by {fitted(service['by'], 18)} {ago(service['at'], board['now'])}"
+        yield from reason_lines(service["why"], paint)
+
+
 def board_text(board: dict[str, Any], here: str, everyone: bool, colour: bool) -> str:
     import textwrap
 
     def paint(style: str, text: str) -> str:
         return f"\033[{COLOURS[style]}m{text}\033[0m" if colour else text
 
-    sessions, now = board["sessions"], board["now"]
-    gone = [entry for entry in sessions if entry["state"] in ("ended", "crashed")]
-    hidden = [] if everyone else sorted(gone, key=lambda entry: entry["state"] != "crashed")[3:]
+    sessions = board["sessions"]
+    stopped = [entry for state in ("crashed", "ended") for entry in sessions if entry["state"] == state]
+    hidden, is_crowded = [] if everyone else stopped[SHOWN_STOPPED:], len(sessions) >= CROWD and not everyone
+    shown_sessions = [entry for entry in sessions if entry not in hidden]
+    most_claims = MAX_FILES if everyone else 0 if is_crowded else SHOWN_CLAIMS
+
     lines = [paint("bold", "Collision Guard") + " · " + board_line(board)]
     lines += [line for problem in board["bad_settings"] for line in textwrap.wrap(problem, WIDTH)]
-    if not sessions:
-        lines += ["", "No session has been seen lately. Start one, and its writes show up here.",
-                  "To check the wiring, run the selftest command."]  # fmt: skip
-    checkout = checkout_of(here)
-    repositories = {entry["folder"]: entry["repository"] for entry in sessions if entry not in hidden}
-    own = checkout.common if checkout else None
-    for folder in sorted(repositories, key=lambda f: (not is_beneath(here, f), not own or repositories[f] != own, f)):
-        entries = [entry for entry in sessions if entry["folder"] == folder and entry not in hidden]
+    lines += [] if sessions else EMPTY_BOARD
+    for folder in folders_in_order(shown_sessions, here):
+        entries = [entry for entry in shown_sessions if entry["folder"] == folder]
         branch = f"  on {fitted(entries[0]['branch'], 26)}" if entries[0]["branch"] else ""
         lines += ["", paint("bold", fitted(with_tilde(folder), 48, keep_end=True).rstrip()) + branch]
-        for entry in entries:
-            lines += session_lines(entry, now, MAX_FILES if everyone else 5 if len(sessions) < 9 else 0, paint)
-    if len(sessions) >= 9 and not everyone and not hidden:
-        lines += ["", paint("dim", "status --all shows every claim")]
+        lines += [line for entry in entries for line in session_lines(entry, board["now"], most_claims, paint)]
     if hidden:
         lines += ["", paint("dim", f"{len(hidden)} more stopped (status --all)")]
-    if board["stopped_services"]:
-        lines += ["", paint("bold", "Stopped on purpose")]
-    for service in board["stopped_services"]:
-        lines.append(f"  {fitted(service['key'], 32)} by {fitted(service['by'], 18)} {ago(service['at'], now)}")
-        lines += reason_lines(service["why"], paint)
-    return "\n".join(line.rstrip() for line in lines)
+    elif is_crowded:
+        lines += ["", paint("dim", "status --all shows every claim")]
+    return "\n".join(line.rstrip() for line in [*lines, *service_lines(board, paint)])
 
 
 def board_line(board: dict[str, Any]) -> str:

@@ -262,6 +262,18 @@ def test_the_log_has_a_line_a_decision_and_no_command_or_content(w):
     assert PAY in text and b.id in text and "secret" not in text
 
 
+def test_the_log_tells_lines_that_were_lost_from_those_that_were_only_saved(w):
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05", "precious"), a.swap(CART, "line 05", "dear")
+    b.swap(PAY, "precious", "more precious")
+    b.insist(b.bash(f"git checkout {CART}"))
+    about_copies = [line.split() for line in w.guard("log").stdout.splitlines() if " saved as " in line]
+    assert [(words[2], words[3], words[4].rpartition("/")[2]) for words in about_copies] == [
+        ("saved", f"claude:{a.id}", 'pay.py"'),
+        ("lost", f"claude:{a.id}", 'cart.py"'),
+    ]
+
+
 def test_the_log_is_bounded(w):
     a = w.session()
     for _ in range(4):

@@ -432,6 +432,18 @@ def test_a_stash_entry_that_another_drops_is_lost(w, by, dropper, drop):
     assert owned(a) == MINE
 
 
+@pytest.mark.parametrize("stash", ["git stash -u", f"git stash -q -- {PAY} && git stash -u"])
+def test_work_in_several_files_comes_back_from_dropped_stash_entries(w, stash):
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05", "precious"), a.swap(CART, "line 06", "dear"), a.write("new.py", "fresh\n")
+    mine = owned(a)
+    run(b, stash)
+    assert is_calm(a)
+    run(b, "git stash clear")
+    ran(take_back(a))
+    assert owned(a) == mine
+
+
 def test_to_drop_your_own_stash_entry_is_no_loss(w):
     a = w.session()
     a.swap(PAY, "line 05", "precious")
@@ -1110,3 +1122,54 @@ def test_restore_is_not_misled_by_look_alikes_that_are_scattered_nearby(w):
     b.swap(PAY, "line 08\nline 09\n", "if not ok:\nline 08\n    return None\nline 09\n")
     ran(take_back(a))
     assert "if not ok:\n    return None\nline 05\n" in w.text(PAY)
+
+
+def build_on(w, replaces):
+    """Two sessions, of which the second has changed a line of the first's. Also what the first owns."""
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05\n", "precious words\n" if replaces else "line 05\nprecious words\n")
+    b.swap(PAY, "precious words", "other words")
+    assert "still yours to commit" in news(a)
+    a.heard = ""
+    return a, b, ["+precious words", "-line 05"] if replaces else ["+precious words"]
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("command", ["git checkout .", "git show HEAD:src/pay.py > src/pay.py", "rm src/pay.py"])
+def test_lines_that_were_built_on_are_lost_with_what_was_built_on_them(w, command, replaces):
+    a, b, mine = build_on(w, replaces)
+    assert "You took away" in run(b, command).notes
+    ran(take_back(a))
+    assert owned(a) == mine
+    assert ("other words" if command.startswith("rm") else "precious words") in w.text(PAY)
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_both_writers_may_restore_a_line_that_one_built_on_and_it_comes_back_once(w, replaces, order):
+    a, b, mine = build_on(w, replaces)
+    before = w.text(PAY)
+    w.sh("git checkout .")
+    news(a), news(b)
+    for agent in (a, b)[::order]:
+        ran(take_back(agent))
+    assert w.text(PAY) == before
+    assert "+other words" in owned(b)
+    assert owned(a) == mine
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize(
+    "command",
+    ["git stash && git status && git stash pop", "git commit -qam all && git checkout -q feature", "edit", "undo"],
+)
+def test_lines_that_were_built_on_are_not_lost_while_they_can_be_or_have_been_committed(w, command, replaces):
+    a, b, mine = build_on(w, replaces)
+    if command == "edit":
+        b.swap(PAY, "other words", "third words")
+    elif command == "undo":
+        ran(b.guard("undo", PAY))
+    else:
+        run(b, command)
+    assert is_calm(a)
+    assert owned(a) == ([] if "commit" in command else mine)

@@ -13,7 +13,7 @@ import time
 from contextlib import closing
 
 import pytest
-from world import PAY, restore_id
+from world import CART, PAY, TAX, restore_id
 
 import collision_guard as guard
 
@@ -154,6 +154,20 @@ def test_copies_keep_to_their_total_sizes_and_the_newest_stay(machine, monkeypat
     assert 0 < sizes["rescue"] < 510_000 and 0 < sizes["versions"] <= 500_000
     assert machine.world.guard("restore", saved).returncode == 0
     assert machine.world.text("file29.txt") == last
+
+
+@pytest.mark.parametrize("room", [1, 2, 3])
+def test_lost_work_is_the_last_to_make_room_and_lines_that_were_built_on_come_next(w, monkeypatch, room):
+    a, b = w.sessions(2)
+    a.swap(PAY, "line 05", "precious"), a.swap(CART, "line 05", "dear")
+    (w.root / TAX).write_text("the person's\n")
+    b.insist(b.bash(f"git checkout {PAY}"))  # the oldest, which would otherwise go first
+    b.swap(CART, "dear", "dearer")
+    b.insist(b.bash(f"git checkout {TAX}"))
+    monkeypatch.setattr(guard, "MAX_LOSSES", room)
+    guard.prune_losses(w.state.as_posix(), 0)
+    kept = {path for loss in guard.all_losses(w.state.as_posix()) for path in loss.paths()}
+    assert kept == {(w.root / name).as_posix() for name in (PAY, CART, TAX)[:room]}
 
 
 def test_a_saved_copy_lasts_seven_days_and_not_much_longer(w):
