@@ -849,6 +849,19 @@ class Git:
         lines = self.names("status", "--porcelain", "--no-renames", "--ignore-submodules=all", *words)
         return {line[3:]: line[:2] for line in lines}
 
+    @functools.cached_property
+    def recent_versions(self) -> str:
+        return self.text(
+            "log", "--branches", f"-n{MAX_COMMITS}", "--raw", "--no-abbrev", "--no-show-signature", "--format="
+        )
+
+    def has_committed(self, data: bytes) -> bool:
+        """Whether a recent commit on any branch has a file with just these bytes."""
+        import hashlib
+
+        blob = b"blob %d\0%s" % (len(data), data)
+        return any(hashlib.new(kind, blob).hexdigest() in self.recent_versions for kind in ("sha1", "sha256"))
+
     def ignored(self, names: Sequence[str]) -> set[str]:
         given = ["./" + name for name in names]  # or a leading colon would be read as a pathspec's magic
         return {name[2:] for name in self.names("check-ignore", "--stdin", given=given)} if names else set()
@@ -1046,6 +1059,7 @@ def sessions_named_by(pid: int) -> set[str]:
 # ======================================================================================================================
 
 NEVER, ONCE, OFTEN = 0, 1, 2  # whether a call may write a file after its host has reported its end
+FORMATTER = "formatter"
 SHELL, POWERSHELL, PATCH = "shell", "powershell", "patch"
 DELEGATE, DISMISS = "Agent", "TaskStop"  # the tools that start and stop a subagent
 TOOLS = {
@@ -1066,10 +1080,10 @@ class Effect:
     later = NEVER
     verb = ""  # the git subcommand that does it
     stash_verb = ""  # such as "pop" or "drop"
-    source = ""  # the key of the file that is moved here
+    source = ""  # the key of the file that is moved here, or of the stash entry that its lines come from
     program_number = -1  # which of the call's programs does it, if it is no file, or has its output sent there
     others: Sequence[str] = ()  # what else its rule needs: the stash list, the caller's checkout, a process's owners
-    manager = ""  # of a service, if that manager can start or stop all of its services at once
+    manager = ""  # of a service, if that manager can start or stop all of its services at once; or FORMATTER
 
     def __init__(self, how: str, path: str, key: str, rule: str = HELD, claims: bool = False) -> None:
         self.how, self.path, self.key, self.rule, self.claims = how, path, key, rule, claims
@@ -1192,7 +1206,12 @@ def offsets_of(lines: Iterable[bytes], start: int = 0) -> list[int]:
 
 def essence(text: bytes) -> bytes:
     """What no formatter changes."""
-    return text.translate(ONE_QUOTE, b" \t\r\n\f,;()")
+    return short_rules(text.translate(ONE_QUOTE, b" \t\r\n\f,;()"))
+
+
+def short_rules(text: bytes) -> bytes:
+    """The dashes under a Markdown table's headings are as long as its columns are wide. `text` has no spaces."""
+    return re.sub(rb"(?<=[|:])-+(?=[|:])", b"-", text) if b"|-" in text or b"|:-" in text else text
 
 
 def indent_of(line: bytes) -> int:
@@ -1285,17 +1304,18 @@ def reformatted_twins(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, 
             counts[side] += 1
     # Only wrapping adds or drops parentheses, and only a trailing comma means nothing.
     noise = b" \t\r\n\f;" + (b"()" if counts[0] != counts[1] else b"")
-    exact = (b"".join(b"".join(lines[:count]).split()) for lines, count in zip(sides, counts))
+    exact = (short_rules(b"".join(b"".join(lines[:count]).split())) for lines, count in zip(sides, counts))
     texts = {re.sub(rb",(?=[)\]}]|$)", b"", text).translate(ONE_QUOTE, noise) for text in exact}
     return (counts[0], counts[1]) if len(texts) == 1 else None
 
 
 def resembles(old: bytes, new: bytes) -> bool:
+    """A variable that has been given its real value, as in `.env`, is still the same line."""
     import difflib
 
-    before, after = (line[:800].decode(errors="replace").strip()[:200] for line in (old, new))
-    matcher = difflib.SequenceMatcher(None, before, after, autojunk=False)
-    return matcher.quick_ratio() >= 0.6 and matcher.ratio() >= 0.6
+    before, after = (" ".join(line[:800].decode(errors="replace").lower().split())[:200] for line in (old, new))
+    matcher, variable = difflib.SequenceMatcher(None, before, after, autojunk=False), re.match(rb"[A-Z_\d]+=", old)
+    return bool(variable and new.startswith(variable[0])) or (matcher.quick_ratio() >= 0.6 and matcher.ratio() >= 0.6)
 
 
 def classified(old: bytes, splice: Splice, is_adjusted: Callable[[bytes, bytes], bool] | None = None) -> list[Splice]:
@@ -1430,6 +1450,7 @@ LATER = -2  # in place of an actor, for its changes that a commit puts off
 
 # What sets a change apart from one that a call named and made.
 SCRIPTED, PROBABLE, COSMETIC, MOVED = "scripted", "probable", "cosmetic", "moved"
+LAPSED = "lapsed"  # it is nobody's by now, but was not the person's
 FOUND = 1  # the tick of what a file held when it was first looked at
 
 MAX_FLIPS = 8  # that are remembered of a piece
@@ -1535,6 +1556,8 @@ class Step:
         self.removes = False  # it leaves no file
         self.quotes = False  # it is an edit that quotes the lines that it changes
         self.deliberate = False  # it worked on the present version, so it brings nobody's lines back by chance
+        self.formats = False  # a formatter made it
+        self.carries = False  # it only brought its lines from elsewhere, and it is not known who wrote them
         self.is_from_read = False  # it is a stale copy, but of the very version that its writer read
 
     def has_foretold(self, splice: Splice) -> bool:
@@ -1545,9 +1568,9 @@ class Step:
 
     def kind_of(self, splice: Splice) -> str:
         """How sure it is that the step's actor made this difference."""
-        if self.how == SCRIPT or self.is_unattended:
-            return SCRIPTED
-        return "" if self.has_foretold(splice) else PROBABLE
+        if self.carries or not self.has_foretold(splice):
+            return PROBABLE
+        return SCRIPTED if self.how == SCRIPT or self.is_unattended else ""
 
     def is_mere_spacing(self, pieces: Iterable[Piece]) -> bool:
         """Blank lines that a program adds or removes are formatting. An Edit or a Write meant them."""
@@ -1865,7 +1888,7 @@ def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
         return own or step.may_predate(piece) if piece.here else step.may_bring_back(piece)
 
     old, splices = text_of(pieces), placed_differences(pieces, "here", new, is_likely)
-    is_adjusted = None if step.actor else adjustment_test(pieces, old, splices)
+    is_adjusted = adjustment_test(pieces, old, splices) if step.formats or not step.actor else None
     groups = [classified(old, splice, is_adjusted) for splice in splices]
     for parts in groups if step.deliberate else ():
         mark_reshaped(old, parts)
@@ -1873,8 +1896,8 @@ def splices_for(pieces: list[Piece], new: bytes, step: Step) -> list[Splice]:
 
 
 def adjustment_test(pieces: list[Piece], old: bytes, splices: list[Splice]) -> Callable[[bytes, bytes], bool] | None:
-    """An actor's line that the person touched up stays its writer's, unless it is back as it was. None if the file has
-    no such lines."""
+    """An actor's line that the person or a formatter touched up stays its writer's, unless it is back as it was. None
+    if the file has no such lines."""
     adjustable = {line for p in pieces if p.born.actor and p.pending_add() for line in lines_of(p.text)}
     if not adjustable:
         return None
@@ -2156,13 +2179,11 @@ class Needs:
         return {change for change in self.changes if step_of(change) in steps}
 
 
-def is_undoable(pieces: Sequence[Piece], actor: int, probable_too: bool = True) -> Callable[[Change], bool]:
-    """The actor's changes, except those that somebody has built on."""
+def is_undoable(pieces: Sequence[Piece], actor: int, kept_kinds: Collection[str] = ()) -> Callable[[Change], bool]:
+    """The actor's changes, except those of these kinds and those that somebody has built on."""
     needs = Needs(pieces)
     kept = needs.steps_for(change for change in needs.changes if change.actor != actor)
-    return lambda change: (
-        change.actor == actor and step_of(change) not in kept and (probable_too or change.kind != PROBABLE)
-    )
+    return lambda change: change.actor == actor and step_of(change) not in kept and change.kind not in kept_kinds
 
 
 # --- Following HEAD ---------------------------------------------------------------------------------------------------
@@ -2298,7 +2319,10 @@ class Weave:
     def loaded(cls, data: bytes, heir_of: Callable[[int], int]) -> Weave:
         at = data.index(b"\n") + 1
         listed_changes, *strands = json.loads(data[:at])
-        changes = [Change(heir_of(actor), *rest) for actor, *rest in listed_changes]
+        changes = [
+            Change(heir_of(actor), tick, LAPSED if actor and not heir_of(actor) else kind)
+            for actor, tick, kind in listed_changes
+        ]
         weave = cls((b"", b""), changes[0])
         for pieces, rows in zip(weave.strands, strands):
             for size, born, died, here, head, past, *flips in rows:
@@ -2355,8 +2379,8 @@ class Weave:
         is_removal = text_of(self.mode, "head") and not with_work(self.mode, chosen)
         return (NO_FILE, b"") if is_removal else self.built_by(lambda pieces: with_work(pieces, chosen))
 
-    def without_work(self, actor: int, probable_too: bool) -> Content:
-        return self.built_by(lambda pieces: without_work(pieces, is_undoable(pieces, actor, probable_too)))
+    def without_work(self, actor: int, kept_kinds: Collection[str]) -> Content:
+        return self.built_by(lambda pieces: without_work(pieces, is_undoable(pieces, actor, kept_kinds)))
 
     def prerequisites(self, chosen: set[Change]) -> set[Change]:
         """The other uncommitted changes that these build on."""
@@ -2382,13 +2406,13 @@ class Weave:
         for pieces, new in zip(self.strands, content):
             weave_in(pieces, new, step)
 
-    def take_commit(self, content: Content, is_first: bool = False) -> set[int]:
+    def take_commit(self, content: Content, found: Change | None = None) -> set[int]:
+        """With `found`, no commit was made: the weave is compared with HEAD for the first time."""
         mode, text = content
         # With git's autocrlf, HEAD has bare line ends for a file that has CRLF.
         ends = {b"\r\n" in known for known in (self.content()[1], self.content("head")[1]) if b"\n" in known}
         if ends == {True} and is_text(text) and b"\r" not in text:
             text = text.replace(b"\n", b"\r\n")
-        found = self.found if is_first else None
         makers = follow_commit(self.mode, mode, found)
         return follow_commit(self.lines, text, found) or makers  # whoever made a file has not thereby written its lines
 
@@ -2403,6 +2427,11 @@ class Weave:
                 piece.past = False
                 # Older lines that the weave never had were replaced by those, and not by the change on top.
                 piece.died = piece.died if piece.born in known else replaced[piece.died]
+        # A visit to another branch leaves a removal without its maker. It goes with the lines that stand in its place.
+        pieces = [piece for piece in self.lines if piece.here or piece.head]
+        for piece, following in reversed(list(zip(pieces, pieces[1:]))):
+            if not (piece.here or piece.died) and piece.born in known:
+                piece.died = following.pending_add() or following.pending_removal()
 
     def spare_reformatted(self, committed: bytes) -> None:
         """A change that the step undid is not lost if a commit has gained its lines in another format."""
@@ -3059,6 +3088,10 @@ class Ledger:
             raise sqlite3.DatabaseError("the ledger has lost its state")
         return state
 
+    def version(self) -> object:
+        """Stays equal for as long as no other process writes to the ledger, and this one keeps its connection."""
+        return self.connection, self.run("PRAGMA data_version")
+
     def tick(self, at_least: int = 0, grown: int = 0) -> int:
         self.run(f"UPDATE {table_of(State)} SET tick = max(tick + 1, ?), grown = grown + ?", at_least, grown)
         return self.state().tick
@@ -3480,6 +3513,7 @@ class Context:
         self.positions: dict[str, str] = {}
         self.unsaved: dict[str, bytes] = {}  # weaves, where the state folder is read-only
         self.finishing = 0  # the call whose end is being recorded
+        self.being_written: set[str] = set()  # keys that are not to be looked at now
         self.is_command = False  # which has time, and may use the repository's filters
         self.idle = False  # the call does nothing that the guard follows, so its end need not be heard of
 
@@ -3711,6 +3745,8 @@ def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
 # --- Looking ----------------------------------------------------------------------------------------------------------
 # What a file holds now, who made it so, and what that did to its weave. No weave is stored here.
 
+MAX_RENAMED = 20  # files that are gone, and new ones, that are compared line by line
+
 
 class Look:
     """One look at one file: what the ledger said of it, what it holds now, and the step between the two. With
@@ -3776,12 +3812,14 @@ def weave_of_format_1(ctx: Context, copies: list[list[Any]], owner: Callable[[in
 
 
 def probable_writer(ctx: Context, path: str, checkout: str) -> int:
-    """The session whose script was the only one running there when the file last changed."""
+    """The session whose script was the only one running when the file last changed: in that checkout, or else
+    anywhere."""
     status = next(filter(None, map(status_of, itertools.chain([path], folders_above(path)))), None)
-    moment = change_time(status) if status and checkout else 0  # a removal leaves its time on the folder
+    moment = change_time(status) if status else 0  # a removal leaves its time on the folder
     began, ended = Between(high=moment + 1), Between(moment - 1, moment + HOUR * 10**9)
-    earlier = [row.actor for row in ctx.ledger.find(Script, checkout=checkout, began=began, ended=ended)]
-    running = [row.actor for row in ctx.ledger.find(OpenCall, checkout=checkout, began=began, script=1)]
+    place: dict[str, Any] = {"checkout": checkout} if checkout else {}
+    earlier = [row.actor for row in ctx.ledger.find(Script, began=began, ended=ended, **place)]
+    running = [row.actor for row in ctx.ledger.find(OpenCall, began=began, script=1, **place)]
     return sole_actor(ctx, earlier + running)
 
 
@@ -3796,7 +3834,7 @@ def first_weave(ctx: Context, look: Look) -> Weave:
     """For a file that was not followed. If a call has named and changed it, there was no time to look first."""
     named = next((intent for intent in look.intents if intent.stamp != look.stamp), None)
     if not named:
-        writer = probable_writer(ctx, look.file.path, look.file.checkout)
+        writer = probable_writer(ctx, look.file.path, look.checkout.root) if look.checkout else NOBODY
         is_conflict = writer and look.checkout and look.checkout.under_way()
         return Weave(look.content, Change(NOBODY if is_conflict else writer, FOUND, PROBABLE))
     if named.stamp == ABSENT:
@@ -3810,8 +3848,9 @@ def catch_up_weave(look: Look, commits: dict[str, Content | None]) -> None:
     that a commit hook reformatted are still their writer's when they are found in the commit."""
     weave, step = look.weave, look.step
     contents = [(commit, content) for commit, content in commits.items() if content]
-    if contents and not (look.file.verified or look.source):
-        weave.take_commit(contents[0][1], is_first=True)
+    if contents and not look.file.verified and (look.known or not look.source):
+        # What a file that is moved onto a committed name lacks, its mover has removed.
+        weave.take_commit(contents[0][1], Change(step.actor, step.tick - 1) if look.source else weave.found)
     look.before = weave.content()
     look.file.is_new = look.file.is_new or bool(look.content[0] and not look.before[0])
     if step.tick:
@@ -3846,7 +3885,7 @@ class Survey:
         paths: dict[str, str],
         verify: Collection[str],
         moves: dict[str, File],
-        foretold: bytes | None = None,
+        foretold: dict[str, bytes],
     ) -> None:
         self.ctx, self.verify, self.tick = ctx, verify, ctx.ledger.state().tick
         self.calls = {call.number: call for call in ctx.ledger.find(OpenCall)}
@@ -3856,7 +3895,7 @@ class Survey:
         files, intents = ctx.ledger.files(paths), ctx.ledger.by_key(Intent, paths, reads=0)
         sources = {source.key for source in moves.values()}
         for key, path in paths.items():
-            look = Look(ctx, key, path, files.get(key), foretold)
+            look = Look(ctx, key, path, files.get(key), foretold.get(path))
             look.intents = [intent for intent in intents.get(key, ()) if intent.call in self.calls]
             look.source, look.moved_away = moves.get(key), key in sources
             self.count, size = self.count + 1, size + len(look.content[1]) + look.file.size
@@ -3889,8 +3928,9 @@ class Survey:
         if look.moved_away:
             look.step.how = MOVE
         if look.source and (moved := load_weave(ctx, look.source)):
-            moved.move(Change(look.step.actor, look.step.tick - 1, MOVED))
-            look.weave, look.step.how = moved, EDIT
+            # What git never had, such as a secret, is not the mover's to commit or to remove unasked.
+            moved.move(Change(look.step.actor, look.step.tick - 1, PROBABLE if look.source.private else MOVED))
+            look.weave, look.step.how, file.verified = moved, EDIT, 0
 
     def suspect(self, look: Look) -> int:
         """A change belongs to the call that named the file, else to the only session that runs a script there, else to
@@ -3909,6 +3949,9 @@ class Survey:
         scripts = [call for call in self.scripts if call.checkout == look.file.checkout or call.actor in writers]
         actor = sole_actor(ctx, (call.actor for call in scripts))
         look.call = scripts[0] if actor else None
+        if not (scripts or look.checkout):  # no script's end looks there, so it may be found long afterwards
+            actor = probable_writer(ctx, look.file.path, "")
+            return actor if ctx.ledger.one(View, key=look.file.key, actor=actor) else NOBODY
         return actor
 
     def blame(self, look: Look) -> None:
@@ -3921,12 +3964,20 @@ class Survey:
         # Git cannot give a private file back, so all that it held is at stake if it was never read.
         step.began = 0 if file.private and not step.seen else actor.parent or actor.id
         if look.intent and look.call:
-            step.is_unattended = bool(look.call.background)
-            if look.intent.stop and look.intent.digest != look.digest:
-                step.foretold = range(look.intent.start, look.intent.stop)
-            step.how, step.quotes = look.intent.how, bool(look.intent.quotes)
-            in_place = step.how == EDIT and not (look.call.script or look.call.background)  # such as `sed -i` or `>>`
-            step.deliberate = step.quotes or in_place or (step.how == REPLACE and step.seen >= file.tick)
+            self.describe(look, look.intent, look.call)
+
+    def describe(self, look: Look, intent: Intent, call: OpenCall) -> None:
+        """Says how the step was made, from the call that named the file."""
+        step, ledger = look.step, self.ctx.ledger
+        step.how, step.quotes, step.is_unattended = intent.how, bool(intent.quotes), bool(call.background)
+        step.formats = intent.how == EDIT and intent.manager == FORMATTER
+        if intent.stop and intent.digest != look.digest:
+            step.foretold = range(intent.start, intent.stop)
+        if intent.source and not look.source:
+            is_own_stash = ledger.one(Authorship, key=intent.source, actor=step.actor)
+            step.carries = not (is_own_stash or ledger.one(File, key=intent.source, private=0))
+        in_place = step.how == EDIT and not (call.script or call.background)  # such as `sed -i` or `>>`
+        step.deliberate = step.quotes or in_place or (step.how == REPLACE and step.seen >= look.file.tick)
 
     def follow(self, look: Look, commits: dict[str, Content | None]) -> None:
         catch_up_weave(look, commits)
@@ -3982,8 +4033,8 @@ class Survey:
 
 
 def find_moves(ctx: Context, due: dict[str, str], files: dict[str, File]) -> dict[str, File]:
-    """For each file that has appeared, the one that it was before. A call may have said so;
-    otherwise it is known by its content. Adds the new files that nobody named to `due`."""
+    """For each file that has appeared, the one that it was before. A call may have said so; otherwise it is known by
+    its content. Adds the new files that nobody named to `due`."""
     gone = {
         key: file for key, file in files.items() if key in due and file.digest != ABSENT and not status_of(file.path)
     }
@@ -3995,21 +4046,43 @@ def find_moves(ctx: Context, due: dict[str, str], files: dict[str, File]) -> dic
     sizes = {digest.partition("-")[0] for digest in by_digest}
     sources = {intent.source for intent in named.values()}
     unexplained = [f for key, f in gone.items() if key not in sources and named.get(key, Intent(how=MOVE)).how == MOVE]
-    for key, path in new_files(ctx, {file.checkout for file in unexplained}).items():
+    arrivals = new_files(ctx, {file.checkout: file.position for file in unexplained})
+    for key, path in arrivals.items():
         alike = by_digest.get(digest_of(content_of(path)), []) if f"{size_of(path):x}" in sizes else []
         alike.sort(key=lambda file: os.path.basename(file.path) != os.path.basename(path))
         keys = [named.get(key, Intent()).source, *(file.key for file in alike)]
         if source := next((gone.pop(name) for name in keys if name in gone), None):
-            moves[key], due[key] = source, path
+            moves[key] = source
+    for file in first((file for file in unexplained if file.key in gone), MAX_RENAMED):
+        if key := edited_twin(ctx, file, {key: path for key, path in arrivals.items() if key not in moves}):
+            moves[key] = file
+    due.update((key, arrivals[key]) for key in moves)
     return moves
 
 
-def new_files(ctx: Context, roots: Iterable[str]) -> dict[str, str]:
-    """Those that open calls have made, and those in these checkouts that git does not know, unless already seen."""
+def edited_twin(ctx: Context, file: File, arrivals: dict[str, str]) -> str:
+    """The new file that has most of the lines of one that is gone, as after an editor's rename that updates imports.
+    One that is older than that file's last version is only a copy."""
+    weave, written = load_weave(ctx, file), max(map(int, re.findall(r"^\d+:\d+:(\d+)", file.stamp)), default=0)
+    lines = said_by(piece for piece in weave.lines if piece.here) if weave else set()
+    later = (key for key, path in arrivals.items() if (status := status_of(path)) and change_time(status) >= written)
+    texts = {key: read_bytes(arrivals[key], 2 * file.size) or b"" for key in first(later, MAX_RENAMED)}
+    shared = {key: len(lines.intersection(map(essence, lines_of(text)))) for key, text in texts.items()}
+    best = max(shared, key=shared.__getitem__, default="")
+    return best if 4 * shared.get(best, 0) > 3 * len(lines) else ""
+
+
+def new_files(ctx: Context, positions: dict[str, str]) -> dict[str, str]:
+    """Those that open calls have made, and those that these checkouts have gained since HEAD stood at that position,
+    unless already seen."""
     paths = {intent.key: intent.path for intent in ctx.ledger.find(Intent, stamp=ABSENT, reads=0)}
-    for checkout in filter(None, map(ctx.checkout, roots)):
-        names = (name for name, letters in ctx.git(checkout).status("-uall").items() if letters[0] in "?A")
-        paths.update((key_of(f"{checkout.root}/{name}"), f"{checkout.root}/{name}") for name in first(names, MAX_FILES))
+    for checkout in filter(None, map(ctx.checkout, positions)):
+        git, visited = ctx.git(checkout), checkout.visited_since(positions.get(checkout.root, ""))[0]
+        names = [name for name, letters in git.status("-uall").items() if letters[0] in "?A"]
+        names += (
+            git.names("diff-tree", "-r", "--name-only", "--diff-filter=A", visited[0], "HEAD") if visited[1:] else []
+        )
+        paths.update((key_of(f"{checkout.root}/{name}"), f"{checkout.root}/{name}") for name in names[:MAX_FILES])
     seen = {key for key, file in ctx.ledger.files(paths).items() if file.digest != ABSENT}
     return {key: path for key, path in paths.items() if key not in seen and os.path.lexists(path)}
 
@@ -4065,6 +4138,8 @@ def outcome_of(ctx: Context, look: Look, writer: int, is_stashed: bool) -> str:
         return "copy only" if is_doubtful and step.how == REPLACE else harmless(step)
     if is_stashed:
         return "set aside"
+    if was_committed_and_removed(ctx, look):
+        return ""
     if step.actor == NOBODY:
         return "gone"
     is_knowing = all(map(step.has_seen, hits_in(pieces))) and not step.removes
@@ -4077,15 +4152,24 @@ def outcome_of(ctx: Context, look: Look, writer: int, is_stashed: bool) -> str:
     return {SCRIPT: "scripted over", RESTORE: "restored over"}.get(step.how, "destroyed")
 
 
+def was_committed_and_removed(ctx: Context, look: Look) -> bool:
+    """A worktree takes its HEAD with it, so the repository that it belonged to is asked."""
+    known = look.known
+    if not known or known.checkout in ("", look.file.checkout):
+        return False
+    common = known.twin.removesuffix(" " + known.path[len(known.checkout) + 1 :])
+    return ctx.git(Checkout(common, common)).has_committed(look.before[1])
+
+
 def outcome_for_nobody(step: Step, pieces: Sequence[Piece]) -> str:
     """Lines with no known writer are taken for the person's. What an actor destroyed of them unseen is kept, and it is
     told if they were saved since it last read the file."""
-    has_seen = all(map(step.has_seen, hits_in(pieces)))
+    unseen = [change for change in hits_in(pieces) if not step.has_seen(change)]
     if step.actor == NOBODY:
         return ""
-    if step.seen and not has_seen and step.how in (REPLACE, REMOVE):
+    if step.seen and step.how in (REPLACE, REMOVE) and any(change.kind != LAPSED for change in unseen):
         return "outside"
-    return harmless(step) if step.how == EDIT or (has_seen and not step.removes) else "copy only"
+    return harmless(step) if step.how == EDIT or not (unseen or step.removes) else "copy only"
 
 
 def hits_in(pieces: Iterable[Piece]) -> list[Change]:
@@ -4207,12 +4291,12 @@ def observe(ctx: Context, paths: dict[str, str], verify: Collection[str] = ()) -
         return is_outdated(ctx, file.path, file.stamp, file.checkout, position)
 
     files = ctx.ledger.files(paths)
-    due = {key: path for key, path in paths.items() if is_due(files.get(key))}
+    due = {key: path for key, path in paths.items() if key not in ctx.being_written and is_due(files.get(key))}
     moves = find_moves(ctx, due, files)
     waiting = sorted(due, key=lambda key: key not in moves)  # a moved file takes its weave along before that is changed
     try:
         while waiting and ctx.budget.seconds() > TIME_TO_LOOK:
-            survey = Survey(ctx, {key: due[key] for key in waiting[:CHUNK_FILES]}, verify, moves)
+            survey = Survey(ctx, {key: due[key] for key in waiting[:CHUNK_FILES]}, verify, moves, foretold={})
             if record(ctx, survey):
                 del waiting[: survey.count]
             else:
@@ -4326,9 +4410,11 @@ def record_write(ctx: Context, look: Look) -> None:
     view = ctx.ledger.one(View, key=file.key, actor=step.actor) or View(key=file.key, actor=step.actor, path=file.path)
     view.wrote, view.at = step.tick, ctx.now
     was_current = look.known and view.digest == look.known.digest
-    knows_all = step.how in (REPLACE, REMOVE) or (was_current and step.quotes and step.foretold is None)
+    knows_all = step.how == REPLACE or (was_current and step.quotes and step.foretold is None)
     if knows_all and not step.is_unattended:
         view.seen, view.digest = step.tick, file.digest
+    elif step.how == REMOVE:  # which is no reading, or each clean build after a peer's would be denied anew
+        view.digest = file.digest
     ctx.ledger.put(view)
     if look.checkout and look.intent and look.intent.claims:
         ctx.ledger.put(Authorship(key=look.checkout.key(), actor=step.actor, mark=step.tick, at=ctx.now))
@@ -4648,10 +4734,17 @@ def tend_stashes(ctx: Context) -> None:
             continue
         loss = Loss(ctx.home, row.loss)
         paths = {key_of(path): path for path in first(loss.paths(), SMALL_FOLDER)}
-        if observe(ctx, paths) and not is_listed:
-            is_back = bool(ctx.ledger.by_key(Work, paths, actor=row.actor))
-            is_back = is_back or any(present == wanted for present, wanted in plan_restore(loss).values())
+        if observe(ctx, paths) and checkout and not is_listed:
+            is_back = bool(ctx.ledger.by_key(Work, paths, actor=row.actor)) or is_elsewhere(loss, ctx.git(checkout))
             tell_of_stash(ctx, row, is_lost=row.verb in ("", "drop") and not is_back if paths else row.verb == "drop")
+
+
+def is_elsewhere(loss: Loss, git: Git) -> bool:
+    """Whether stashed lines are in a file, though as nobody's, or have been committed on some branch."""
+    saved = (version[1] for version in (loss.version(entry, SAVED) for entry in loss.files) if version)
+    return any(present == wanted for present, wanted in plan_restore(loss).values()) or all(
+        map(git.has_committed, saved)
+    )
 
 
 def tell_of_stash(ctx: Context, row: Stashed, is_lost: bool) -> None:
@@ -4847,7 +4940,8 @@ def notice_endings(ctx: Context) -> None:
     """Of the caller's claims made by hand, and of the claims that it was denied for."""
     ledger, me = ctx.ledger, ctx.me
     lapsed = ledger.find(Claim, actor=me.id, manual=1, until=Between(high=ctx.now))
-    free = [row for row in ledger.find(Warned, most=MAX_NOTES, actor=me.id, waiting=1) if is_free(ctx, row)]
+    waiting = ledger.find(Warned, most=MAX_NOTES, actor=me.id, waiting=1)
+    free = [row for row in waiting if row.key not in ctx.being_written and is_free(ctx, row)]
     if not lapsed and not free:
         return
     with ledger:
@@ -4928,7 +5022,8 @@ def is_blind(call: Call, me: Actor) -> bool:
 
 
 def calls_for_routine(ctx: Context, call: Call) -> bool:
-    """The routine comes after a tool call, or before it if its end may never reach the guard."""
+    """The routine comes after a tool call, or before it if its end may never reach the guard. A server that makes a
+    forecast has done it already."""
     if call.event == BEFORE:
         return is_blind(call, ctx.me) or (ctx.idle and call.door == "command")
     return not call.was_foreseen
@@ -4953,13 +5048,13 @@ def handle(ctx: Context, call: Call) -> Verdict:
     verdict = EVENTS[call.event](ctx, call)
     if verdict.denial or ctx.me.fate or call.event == END:
         return verdict  # notes wait: a host may drop them beside a denial
-    may_be_last = calls_for_routine(ctx, call)
+    is_routine_due = calls_for_routine(ctx, call)
     try:
-        if may_be_last:
+        if is_routine_due:
             routine(ctx, call)
         if call.hears:
             take_notes(ctx, verdict)
-        if may_be_last and (call.door, call.host) == ("command", "claude"):
+        if is_routine_due and (call.door, call.host) == ("command", "claude"):
             mark_quiet(ctx)
     except (Unchecked, Refusal, OSError) as error:  # notes that were taken are not to be lost with it
         log_fault(ctx.settings, error)
@@ -5609,15 +5704,15 @@ class Shell:
             self.runs_script()
         return self.plan.add_file(how, self.path(name), follow, covers)
 
-    def changes(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
+    def changes(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> Effect:
         """For a program that does nothing to a file that is not there."""
-        if self.exists(name) or not self.path(name):
-            self.does(how, name, follow, covers)
+        is_there = self.exists(name) or not self.path(name)
         if covers is everything:
             self.made.discard(self.path(name).rstrip("/"))
             self.gone.add(self.path(name).rstrip("/"))
+        return self.does(how, name if is_there else "", follow, covers)
 
-    def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> None:
+    def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> Effect:
         """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved. In
         the background, output that the text does not tell may keep coming, as a server's log does."""
         path, later = self.path(name), self.plan.later
@@ -5633,6 +5728,7 @@ class Shell:
             self.budget.spend(len(output.inputs))
         if path:
             self.written[path] = output
+        return effect
 
     def content(self, name: str) -> Output:
         path = self.path(name)
@@ -6237,14 +6333,21 @@ def chmod(sh: Shell, run: Run) -> None:
             sh.plan.add(Effect(EDIT, path, key_of(path), UNJUDGED))
 
 
-def fill_folder(sh: Shell, origin: str, target: str) -> None:
+def fill_folder(sh: Shell, how: str, origin: str, target: str) -> None:
     """The files of a small folder are claimed at their new place. A larger one is a sweep."""
     names = small_folder(origin, sh.budget) if sh.path(target) and is_guarded(sh.path(target), sh.plan.settings) else []
     for name in names:
-        sh.does(REPLACE, f"{target}/{name}", follow=False)
+        effect = sh.does(REPLACE, f"{target}/{name}", follow=False)
+        effect.source = moved_key(f"{origin}/{name}", effect) if how == MOVE else ""
     if not names and sh.is_folder(target):
         sh.does(REPLACE, target, covers=lambda name: os.path.lexists(f"{origin}/{name}"))
     sh.made.add(sh.path(target).rstrip("/"))
+
+
+def moved_key(origin: str, arrival: Effect) -> str:
+    """Only a file that is there already has a past to take along, and only to a name that is free."""
+    is_move = os.path.lexists(origin) and not os.path.lexists(arrival.path)
+    return key_of(real_path(origin, follow=False)) if is_move else ""
 
 
 def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True) -> None:
@@ -6252,15 +6355,13 @@ def transfer(sh: Shell, how: str, source: str, target: str, follow: bool = True)
     origin = sh.path(source)
     if origin and (origin == sh.path(target) or not (sh.exists(source) or sh.is_unsure())):
         return
-    if not sh.is_folder(source):
-        sh.saves(target, sh.content(source), follow=follow and how != MOVE)
+    if sh.is_folder(source):
+        fill_folder(sh, how, origin, target)
     else:
-        fill_folder(sh, origin, target)
+        effect = sh.saves(target, sh.content(source), follow=follow and how != MOVE)
+        effect.source = moved_key(origin, effect) if how == MOVE else ""
     if how == MOVE:
         sh.changes(MOVE, source, follow=False, covers=everything)
-        keys = [key_of(real_path(path, follow=False)) for path in (origin, sh.path(target)) if path]
-        if keys[1:] and (keys[1], HELD) in sh.plan.effects:
-            sh.plan.effects[keys[1], HELD].source = keys[0]
 
 
 def into_folder(sh: Shell, source: str, target: str) -> str:
@@ -6461,7 +6562,7 @@ def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = ""
             for pattern in expand_braces(operand.removesuffix("/...")):
                 for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
                     if not matches_any(name, negated):
-                        sh.changes(EDIT, name, covers=covers)
+                        sh.changes(EDIT, name, covers=covers).manager = FORMATTER
         sh.runs_script()  # it also rewrites files that the ledger does not know
 
     return rewrite
@@ -6544,7 +6645,7 @@ def substituted(sh: Shell, words: Sequence[str], mark: str, item: str) -> list[s
 
 def grep(sh: Shell, run: Run) -> Output | None:
     """As a filter of `ps`, or with -l and a pattern that is plain text."""
-    args = Args(run.words)
+    args = Args(run.words, "--include --exclude --exclude-dir")
     pattern, roots = args.operand(0, UNKNOWN), args.operands[1:]
     if not roots and (of_ps := re.fullmatch(PROCESSES + r"(?:line:(\w*)\n)?", str(run.stdin.source))):
         if args.has("-v") and UNKNOWN in pattern:  # such as the shell's own pid
@@ -6552,7 +6653,8 @@ def grep(sh: Shell, run: Run) -> Output | None:
         earlier = bytes.fromhex(of_ps[1] or "").decode().splitlines()
         condition = ("!" if args.has("-v") else "") + pattern.replace("\\|", "|")
         return Output(process_word("line", "\n".join([*earlier, condition])))
-    if not args.has("-l") or args.names - {"-l", "-r", "-R", "-F"} or re.search(r"[\0\\^$*+?[|(]", pattern):
+    plain_options = {"-l", "-r", "-R", "-F", "--include", "--exclude", "--exclude-dir"}
+    if not args.has("-l") or args.names - plain_options or re.search(r"[\0\\^$*+?[|(]", pattern):
         return pass_processes(sh, run)
 
     def found() -> Iterator[str]:
@@ -6560,7 +6662,12 @@ def grep(sh: Shell, run: Run) -> Output | None:
             inside = files_beneath(sh.path(root), sh.budget) if run.name == "rg" or args.has("-r -R") else ()
             yield from [f"{root.rstrip('/')}/{name}" for name in inside] if sh.is_folder(root) else [root]
 
-    return Output(lambda: "".join(name + "\n" for name in found() if pattern in sh.read(sh.path(name))))
+    def is_listed(name: str) -> bool:
+        is_included = any(matches(os.path.basename(name), glob) for glob in args.values("--include") or ["*"])
+        is_excluded = matches_any(name, args.values("--exclude --exclude-dir"))
+        return is_included and not is_excluded and pattern in sh.read(sh.path(name))
+
+    return Output(lambda: "".join(name + "\n" for name in filter(is_listed, found())))
 
 
 def xargs(sh: Shell, run: Run) -> Output | None:
@@ -7420,11 +7527,11 @@ class Repo:
 
         return among(patterns[0] or [""]) - among(patterns[1])
 
-    def stake(self, rule: str, how: str, names: Iterable[str], claims: bool = False) -> None:
+    def stake(self, rule: str, how: str, names: Iterable[str], claims: bool = False, source: str = "") -> None:
         for name in names:
             path = f"{self.checkout.root}/{name.rstrip('/')}"
             effect = Effect(how, path, key_of(path), rule, claims)
-            effect.verb, effect.covers = self.verb(), everything if name.endswith("/") else None
+            effect.verb, effect.source, effect.covers = self.verb(), source, everything if name.endswith("/") else None
             if not matches_any(path, self.plan.settings.ignore):
                 (self.plan.sweeps.append if effect.covers else self.plan.add)(effect)
 
@@ -7565,7 +7672,8 @@ def stash_take(repo: Repo, verb: str, number: int) -> None:
     for entry in repo.stashes[number - len(repo.new_stashes) :][:1]:
         if verb != "drop":
             untracked = repo.git.names("ls-tree", "-r", "--name-only", entry + "^3")
-            repo.stake(REWRITE, EDIT, repo.differences(entry + "^", entry).union(untracked), claims=True)
+            names = repo.differences(entry + "^", entry).union(untracked)
+            repo.stake(REWRITE, EDIT, names, claims=True, source="stash:" + entry)
         if verb != "apply":
             stake_stash(repo, entry, verb)
             repo.stashes.remove(entry)
@@ -8270,7 +8378,7 @@ def expand_sweep(ctx: Context, sweep: Effect) -> Iterator[Effect]:
         is_reached = path not in folders and sweep.covers(path[len(sweep.path) + 1 :]) and os.path.lexists(path)
         if is_reached and not matches_any(path, ctx.settings.ignore):
             effect = Effect(sweep.how, path, key_of(path), sweep.rule)
-            effect.verb = sweep.verb
+            effect.verb, effect.manager = sweep.verb, sweep.manager
             yield effect
 
 
@@ -10312,8 +10420,10 @@ def undo_command(ctx: Context, request: Request) -> str:
     ]:
         raise Refusal(f"{listed(missing, request.cwd)} is not there. Nothing was changed.")
     changes, built_on = {}, []
+    # A file leaves its new name only if an old one comes back, and what may be the person's goes only if it is named.
+    kept_kinds = [] if any(weave.remover() for weave in weaves.values()) else [MOVED]
     for path, weave in weaves.items():
-        wanted = weave.without_work(me.id, probable_too=path in named)  # which may be the person's
+        wanted = weave.without_work(me.id, kept_kinds if path in named else [*kept_kinds, PROBABLE])
         if wanted != weave.content():
             changes[path] = weave.content(), wanted
         if weave.is_built_on({change for change in weave.uncommitted() if change.actor == me.id}, by=me.id.__ne__):
@@ -10551,36 +10661,42 @@ FORECAST_LASTS = 1  # second; after a longer wait, as for the person's approval,
 
 
 class Forecast:
-    """What the end of the batch will find, worked out after the reply to its latest event. Mostly that is nothing to
-    tell. Then its hook need only see that the forecast came true, and can be answered before it is recorded."""
+    """What the end of the batch will find, if all that is left to happen is at most one Edit or Write. Mostly that is
+    nothing to tell. Then its hook need only see that the forecast came true, and can be answered before it is
+    recorded."""
 
-    def __init__(self, ctx: Context, call: Call) -> None:
-        self.caller, self.at = (call.session, call.agent), time.monotonic()
-        self.calls = ctx.ledger.find(OpenCall, actor=ctx.me.id, background=0)
-        ctx.finishing = max((opened.number for opened in self.calls), default=0)
-        paths, text = {key_of(path): path for path in call.foretold}, max(call.foretold.values(), default=None)
-        self.survey = Survey(ctx, paths, (), {}, text)
-        looks = self.survey.looks
-        self.is_calm = len(self.calls) == len(looks) and not (
-            any(look.harmed.keys() - {ctx.me.id} for look in looks)
-            or any(find_rivals(ctx, ctx.me.id, (look.file for look in looks)))
-            or ctx.ledger.one(Note, actor=ctx.me.id)
+    def __init__(self, ctx: Context, call: Call, version: object) -> None:
+        ledger, me = ctx.ledger, ctx.me.id
+        self.circumstances, self.at = (call.session, call.agent, version), time.monotonic()
+        self.calls = ledger.find(OpenCall, actor=me, background=0)
+        ctx.finishing = self.calls[-1].number if self.calls else 0
+        self.survey = Survey(ctx, {key_of(path): path for path in call.foretold}, (), {}, call.foretold)
+        files = [look.file for look in self.survey.looks]
+        self.is_calm = len(self.calls) == len(files) and not (
+            any(look.harmed.keys() - {me} for look in self.survey.looks)
+            or any(find_rivals(ctx, me, files))
+            or ledger.one(Note, actor=me)
+            or ledger.one(Warned, actor=me, waiting=1, key=[file.key for file in files])
         )
 
-    def has_come_true(self, ctx: Context, call: Call) -> bool:
-        """Every note and every step takes a tick, so no other process has added one if the tick is the same."""
-        is_fresh = self.caller == (call.session, call.agent) and time.monotonic() - self.at < FORECAST_LASTS
-        if not (self.is_calm and is_fresh and ctx.ledger.state().tick == self.survey.tick):
-            return False
+    def is_for(self, call: Call, version: object) -> bool:
+        """Whether this is the event that it foresaw, and no other process has changed the ledger since."""
+        is_fresh = time.monotonic() - self.at < FORECAST_LASTS
+        return call.event == BATCH and is_fresh and self.circumstances == (call.session, call.agent, version)
+
+    def look_again(self, ctx: Context) -> bool:
+        """Takes the file's real stamp, and returns whether its content is as foretold."""
         for look in self.survey.looks:
             ctx.disk_time, look.status = touch(ctx.home + "/ran/forecast"), status_of(look.file.path)
         return all(content_of(look.file.path) == look.content for look in self.survey.looks)
 
     def record(self, ctx: Context) -> None:
-        """Without a second look at the file: what happens to it after the reply is not the call's doing."""
-        for opened in self.calls:
-            if record(ctx, self.survey):
-                close_call(ctx, opened, ctx.ledger.find(Intent, call=opened.number), reported=False)
+        """With no further look at the file: what happens to it after the reply is not the call's doing."""
+        try:
+            if self.calls and record(ctx, self.survey):
+                close_call(ctx, self.calls[0], ctx.ledger.find(Intent, call=self.calls[0].number), reported=False)
+        except OSError as error:  # the call stays open, and is finished in the usual way
+            log_fault(ctx.settings, error)
 
 
 # --- Server -----------------------------------------------------------------------------------------------------------
@@ -10659,22 +10775,25 @@ class Server(Door):
 
     def handle(self, call: Call, ctx: Context) -> Verdict:
         """Replies as early as it can, and does the rest while the host goes on. Requests stay in order, so a note that
-        is found after the end of a call has been answered goes out at the end of its batch."""
-        forecast, self.forecast = self.forecast, None
+        is found after a reply goes out at the end of the batch."""
+        forecast, self.forecast, version = self.forecast, None, ctx.ledger.version()
         self.sees_batches = self.sees_batches or call.event == BATCH
-        call.was_foreseen = bool(forecast and call.event == BATCH and forecast.has_come_true(ctx, call))
-        is_reported = self.sees_batches and call.event == AFTER
-        if call.was_foreseen or is_reported:
-            call.hears = False
+        if forecast and forecast.is_calm and forecast.is_for(call, version) and forecast.look_again(ctx):
             self.reply(hook_result(""))
-        if forecast and call.was_foreseen:
             forecast.record(ctx)
+            call.hears, call.was_foreseen = False, True
+            return super().handle(call, ctx)
+        if call.event == AFTER and self.sees_batches:
+            self.reply(hook_result(""))
+            call.hears = False
         verdict = super().handle(call, ctx)
         if call.foretold and not verdict.denial:
             self.reply(hook_result(reply_for(call.host, "PreToolUse", verdict)))
-            routine(ctx, call)
-        if not self.unanswered and not call.was_foreseen:
-            self.forecast = Forecast(ctx, call)
+            ctx.being_written = set(map(key_of, call.foretold))
+            routine(ctx, call)  # which a forecast takes the place of at the end of the batch
+            self.forecast = Forecast(ctx, call, version)
+        elif call.event == AFTER:
+            self.forecast = Forecast(ctx, call, version)
         return verdict
 
     def turn_away(self, line: bytes, error: Exception) -> None:
