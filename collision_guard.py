@@ -74,7 +74,7 @@ if TYPE_CHECKING:
     Content = tuple[bytes, bytes]  # a file's mode as git spells it, and its bytes; both are empty if it is absent
     Rewrite = tuple[Content, Content]  # before and after
 
-__version__ = "0.2.1"
+__version__ = "0.2.2"
 
 
 # ======================================================================================================================

@@ -195,7 +195,7 @@ PORTABLE = [
     ("grep -rl absent src | xargs rm -f", ""),
     ("grep -rl TODO src --include='*.py' | xargs rm -f", "remove src/app.py"),
     ("grep -rl TODO src --include '*.js' | xargs rm -f", ""),
-    ("grep -rl old src --exclude-dir=gen --exclude=app.py | xargs rm -f", "remove src/db.py"),
+    ("grep -rl old src --exclude-dir=gen --exclude=app.py | xargs rm -f", "remove src/data.json src/db.py"),
     ("grep -rl OLD src | xargs rm -f", ""),
     # File tools
     ("cp a.txt b.txt", "replace b.txt"),
