@@ -429,6 +429,7 @@ class History:
         self.agents = world.sessions(3)
         self.copies = {}  # for each writer and file, the blocks as it last saw them, and the step
         self.losses = []
+        self.built_on = {}  # the writer of each uncommitted block that a peer's edit has replaced
         for writer in [*self.agents, PERSON]:
             for name in SHARED:
                 self.read(writer, name)
@@ -526,7 +527,8 @@ class History:
             assert (block in after) == is_there or not is_untouched, f"step {self.step}: {block!r} is not as it was"
         suspects = set()
         for block in flipped:
-            assert block in loss.may_flip, f"step {self.step}: restore cost somebody {block!r}"
+            is_own_again = block in after and self.built_on.pop(block, None) is loss.victim
+            assert block in loss.may_flip or is_own_again, f"step {self.step}: restore cost somebody {block!r}"
             suspects |= self.touched[block]
             is_there, change = loss.owed.get(block, (None, None))
             is_back = is_there == (block in after) != (block in self.head[name]) and not change.settled
@@ -563,6 +565,8 @@ class History:
             call = writer.call("Edit", {**given, "new_string": "".join(after)}, lambda: self.save(name, after))
             assert not writer.insist(call).denial
         self.copies[writer, name] = after, self.step
+        replaced = set(before) - set(after) - set(self.head[name]) if set(after) - set(before) else ()
+        self.built_on.update({block: self.last[block].writer for block in replaced})
         self.account(writer, name, before, set(before) ^ set(after))
 
     def write(self, writer, name):
