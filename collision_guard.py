@@ -850,17 +850,17 @@ class Git:
         return {line[3:]: line[:2] for line in lines}
 
     @functools.cached_property
-    def recent_versions(self) -> str:
-        return self.text(
-            "log", "--branches", f"-n{MAX_COMMITS}", "--raw", "--no-abbrev", "--no-show-signature", "--format="
-        )
+    def latest_blobs(self) -> dict[str, str]:
+        """By name, the blob in the latest recent commit, on any branch, that changed that file."""
+        options = ("--branches", "--date-order", "--raw", "--no-abbrev", "--no-renames", "--no-show-signature")
+        fields = self.names("log", f"-n{MAX_COMMITS}", "--format=", *options)
+        return {name: entry.split()[3] for entry, name in reversed(list(zip(fields[::2], fields[1::2])))}
 
-    def has_committed(self, data: bytes) -> bool:
-        """Whether a recent commit on any branch has a file with just these bytes."""
+    def has_committed(self, name: str, data: bytes) -> bool:
         import hashlib
 
         blob = b"blob %d\0%s" % (len(data), data)
-        return any(hashlib.new(kind, blob).hexdigest() in self.recent_versions for kind in ("sha1", "sha256"))
+        return self.latest_blobs.get(name) in (hashlib.sha1(blob).hexdigest(), hashlib.sha256(blob).hexdigest())
 
     def ignored(self, names: Sequence[str]) -> set[str]:
         given = ["./" + name for name in names]  # or a leading colon would be read as a pathspec's magic
@@ -1083,7 +1083,7 @@ class Effect:
     source = ""  # the key of the file that is moved here, or of the stash entry that its lines come from
     program_number = -1  # which of the call's programs does it, if it is no file, or has its output sent there
     others: Sequence[str] = ()  # what else its rule needs: the stash list, the caller's checkout, a process's owners
-    manager = ""  # of a service, if that manager can start or stop all of its services at once; or FORMATTER
+    manager = ""  # of a service, if that manager can start or stop all of its services at once
 
     def __init__(self, how: str, path: str, key: str, rule: str = HELD, claims: bool = False) -> None:
         self.how, self.path, self.key, self.rule, self.claims = how, path, key, rule, claims
@@ -1105,6 +1105,7 @@ class Plan:
         self.obeys = False  # it takes a way on that a git denial offers
         self.adds_refs = False  # it may make a branch or a tag that git cannot be asked about yet
         self.background = False
+        self.only_formats = False  # it is a shell command in which nothing but formatters may edit files
         self.later = NEVER  # for the part of the command that is being read
         self.programs = 0
         self.problems: list[str] = []  # why parts of it went unchecked
@@ -1310,12 +1311,11 @@ def reformatted_twins(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, 
 
 
 def resembles(old: bytes, new: bytes) -> bool:
-    """A variable that has been given its real value, as in `.env`, is still the same line."""
     import difflib
 
     before, after = (" ".join(line[:800].decode(errors="replace").lower().split())[:200] for line in (old, new))
-    matcher, variable = difflib.SequenceMatcher(None, before, after, autojunk=False), re.match(rb"[A-Z_\d]+=", old)
-    return bool(variable and new.startswith(variable[0])) or (matcher.quick_ratio() >= 0.6 and matcher.ratio() >= 0.6)
+    matcher = difflib.SequenceMatcher(None, before, after, autojunk=False)
+    return matcher.quick_ratio() >= 0.6 and matcher.ratio() >= 0.6
 
 
 def classified(old: bytes, splice: Splice, is_adjusted: Callable[[bytes, bytes], bool] | None = None) -> list[Splice]:
@@ -1450,7 +1450,7 @@ LATER = -2  # in place of an actor, for its changes that a commit puts off
 
 # What sets a change apart from one that a call named and made.
 SCRIPTED, PROBABLE, COSMETIC, MOVED = "scripted", "probable", "cosmetic", "moved"
-LAPSED = "lapsed"  # it is nobody's by now, but was not the person's
+UNOWNED = "unowned"  # it is nobody's, but there is no reason to take it for the person's
 FOUND = 1  # the tick of what a file held when it was first looked at
 
 MAX_FLIPS = 8  # that are remembered of a piece
@@ -1557,7 +1557,7 @@ class Step:
         self.quotes = False  # it is an edit that quotes the lines that it changes
         self.deliberate = False  # it worked on the present version, so it brings nobody's lines back by chance
         self.formats = False  # a formatter made it
-        self.carries = False  # it only brought its lines from elsewhere, and it is not known who wrote them
+        self.kind = ""  # of all its changes, where it is not sure who made them
         self.is_from_read = False  # it is a stale copy, but of the very version that its writer read
 
     def has_foretold(self, splice: Splice) -> bool:
@@ -1566,10 +1566,14 @@ class Step:
         place = self.foretold
         return place is None or (splice.start - slack <= place.stop and place.start <= splice.end + slack)
 
+    def just_before(self, kind: str = "") -> Change:
+        """For the move of a file, which what else the step changed in it builds on."""
+        return Change(self.actor, self.tick - 1, kind)
+
     def kind_of(self, splice: Splice) -> str:
         """How sure it is that the step's actor made this difference."""
-        if self.carries or not self.has_foretold(splice):
-            return PROBABLE
+        if self.kind or not self.has_foretold(splice):
+            return self.kind or PROBABLE
         return SCRIPTED if self.how == SCRIPT or self.is_unattended else ""
 
     def is_mere_spacing(self, pieces: Iterable[Piece]) -> bool:
@@ -1959,6 +1963,8 @@ def take_away(piece: Piece, change: Change, step: Step, harms: bool, may_be_redo
     """A removal stays its first maker's if a stale copy makes it too, or if it was undone and is made again by chance,
     as by `git stash pop`."""
     is_meant = (step.deliberate or step.is_from_read) if piece.was else step.how == MOVE
+    if piece.head and piece.past:  # its earlier removal is committed on another branch, and this one is new
+        piece.died, piece.past = None, False
     is_redone = may_be_redone and piece.is_only_back() and not is_meant
     if harms and piece.born.kind == COSMETIC and not piece.head:
         # The whole reformatting becomes the step's, or the old line could be committed beside the new one.
@@ -2179,11 +2185,13 @@ class Needs:
         return {change for change in self.changes if step_of(change) in steps}
 
 
-def is_undoable(pieces: Sequence[Piece], actor: int, kept_kinds: Collection[str] = ()) -> Callable[[Change], bool]:
-    """The actor's changes, except those of these kinds and those that somebody has built on."""
+def is_undoable(pieces: Sequence[Piece], actor: int, probable_too: bool = True) -> Callable[[Change], bool]:
+    """The actor's changes, except those that somebody has built on."""
     needs = Needs(pieces)
     kept = needs.steps_for(change for change in needs.changes if change.actor != actor)
-    return lambda change: change.actor == actor and step_of(change) not in kept and change.kind not in kept_kinds
+    return lambda change: (
+        change.actor == actor and step_of(change) not in kept and (probable_too or change.kind != PROBABLE)
+    )
 
 
 # --- Following HEAD ---------------------------------------------------------------------------------------------------
@@ -2280,9 +2288,9 @@ def mark_committed(pieces: Iterable[Piece], found: Change | None) -> Iterator[Ch
     for piece in pieces:
         change = piece.pending_removal() if piece.head else piece.pending_add()
         piece.head = not piece.head
-        if piece.past and piece.here:  # as on another branch, where its removal was never made
-            piece.died = None
-        piece.past = not (piece.head or piece.here or found)
+        is_visiting = piece.past and piece.here and piece.head  # another branch, where its removal was never made
+        piece.died = None if piece.past and piece.here and not is_visiting else piece.died
+        piece.past = is_visiting or not (piece.head or piece.here or found)
         piece.hit_is_committed = piece.hit_is_committed or piece.head == piece.was
         yield from [change] if change and not found else []
 
@@ -2320,7 +2328,7 @@ class Weave:
         at = data.index(b"\n") + 1
         listed_changes, *strands = json.loads(data[:at])
         changes = [
-            Change(heir_of(actor), tick, LAPSED if actor and not heir_of(actor) else kind)
+            Change(heir_of(actor), tick, UNOWNED if actor and not heir_of(actor) else kind)
             for actor, tick, kind in listed_changes
         ]
         weave = cls((b"", b""), changes[0])
@@ -2379,8 +2387,8 @@ class Weave:
         is_removal = text_of(self.mode, "head") and not with_work(self.mode, chosen)
         return (NO_FILE, b"") if is_removal else self.built_by(lambda pieces: with_work(pieces, chosen))
 
-    def without_work(self, actor: int, kept_kinds: Collection[str]) -> Content:
-        return self.built_by(lambda pieces: without_work(pieces, is_undoable(pieces, actor, kept_kinds)))
+    def without_work(self, actor: int, probable_too: bool) -> Content:
+        return self.built_by(lambda pieces: without_work(pieces, is_undoable(pieces, actor, probable_too)))
 
     def prerequisites(self, chosen: set[Change]) -> set[Change]:
         """The other uncommitted changes that these build on."""
@@ -2427,7 +2435,7 @@ class Weave:
                 piece.past = False
                 # Older lines that the weave never had were replaced by those, and not by the change on top.
                 piece.died = piece.died if piece.born in known else replaced[piece.died]
-        # A visit to another branch leaves a removal without its maker. It goes with the lines that stand in its place.
+        # A removal whose maker has been forgotten goes with the lines that stand in its place.
         pieces = [piece for piece in self.lines if piece.here or piece.head]
         for piece, following in reversed(list(zip(pieces, pieces[1:]))):
             if not (piece.here or piece.died) and piece.born in known:
@@ -2470,14 +2478,17 @@ class Weave:
         return {actor: pieces for actor, pieces in harmed.items() if any(piece.is_real_harm() for piece in pieces)}
 
     def buried(self, step: Step) -> Iterator[Piece]:
-        """Lines that a peer had built on are not in the file, so no step flips them. They are lost if all that was
-        built on them goes, and they can no longer be committed as the change that they were."""
+        """Say that Ann added "a", Bob changed that to "b", and the step discards "b". It does not flip "a", which was
+        not in the file. Yet "a" is lost if it can no longer be committed as the change that it was."""
         hits = {piece.hit for piece in self.lines if piece.here != piece.was and not piece.hit_is_committed}
-        fallen = hits - {piece.born for piece in self.lines if piece.here}
-        for piece in self.lines:
-            was_built_on = piece.died and piece.born.actor not in (NOBODY, piece.died.actor) and piece.died in fallen
-            is_over = step.removes or piece.born in hits or not piece.pending_add()
-            yield from [piece] if was_built_on and is_over and not (piece.here or piece.was or piece.head) else []
+        standing = {piece.born for piece in self.lines if piece.here}
+        fallen = hits - standing - {None}
+        absent = [piece for piece in self.lines if fallen and not (piece.here or piece.was or piece.head)]
+        for piece in sorted(absent, key=lambda piece: -piece.born.tick):
+            if piece.died and piece.died in fallen:
+                fallen |= {piece.born} - standing  # and what it had built on in turn
+                is_over = step.removes or piece.born in hits or not piece.pending_add()
+                yield from [piece] if is_over and piece.born.actor not in (NOBODY, piece.died.actor) else []
 
     def adopt_strays(self, step: Step, harmed: Iterable[Piece]) -> None:
         """To take back a committed change on purpose is new work, and the step's own."""
@@ -2639,7 +2650,7 @@ class File(Row):
     key: str = ""
     path: str = ""
     checkout: str = ""
-    twin: str = ""  # the same in every worktree of a repository
+    twin: str = ""  # the repository's git folder and the file's name, so the same in every worktree
     stamp: str = ""
     digest: str = ""
     permissions: int = 0o644
@@ -2741,7 +2752,7 @@ class Intent(Row):
     quotes: int = 0
     source: str = ""
     shreds: int = 0
-    manager: str = ""
+    manager: str = ""  # of a service; for a file, FORMATTER if only formatters edit it
     last: int = 1  # the last program of the call does it
 
     def has_changed(self) -> bool:
@@ -3745,7 +3756,7 @@ def has_moved_head(ctx: Context, checkout: Checkout) -> bool:
 # --- Looking ----------------------------------------------------------------------------------------------------------
 # What a file holds now, who made it so, and what that did to its weave. No weave is stored here.
 
-MAX_RENAMED = 20  # files that are gone, and new ones, that are compared line by line
+MAX_RENAMED, MAX_RENAMED_SIZE = 20, MB // 4  # of the files that are gone, and new ones, that are compared line by line
 
 
 class Look:
@@ -3848,9 +3859,10 @@ def catch_up_weave(look: Look, commits: dict[str, Content | None]) -> None:
     that a commit hook reformatted are still their writer's when they are found in the commit."""
     weave, step = look.weave, look.step
     contents = [(commit, content) for commit, content in commits.items() if content]
-    if contents and not look.file.verified and (look.known or not look.source):
+    is_new_name = look.source and not look.known  # if HEAD has that, the move has been committed since
+    if contents and not (look.file.verified or is_new_name):
         # What a file that is moved onto a committed name lacks, its mover has removed.
-        weave.take_commit(contents[0][1], Change(step.actor, step.tick - 1) if look.source else weave.found)
+        weave.take_commit(contents[0][1], step.just_before() if look.source else weave.found)
     look.before = weave.content()
     look.file.is_new = look.file.is_new or bool(look.content[0] and not look.before[0])
     if step.tick:
@@ -3928,8 +3940,7 @@ class Survey:
         if look.moved_away:
             look.step.how = MOVE
         if look.source and (moved := load_weave(ctx, look.source)):
-            # What git never had, such as a secret, is not the mover's to commit or to remove unasked.
-            moved.move(Change(look.step.actor, look.step.tick - 1, PROBABLE if look.source.private else MOVED))
+            moved.move(look.step.just_before(PROBABLE if self.is_only_carried(look, look.source.key) else MOVED))
             look.weave, look.step.how, file.verified = moved, EDIT, 0
 
     def suspect(self, look: Look) -> int:
@@ -3949,9 +3960,6 @@ class Survey:
         scripts = [call for call in self.scripts if call.checkout == look.file.checkout or call.actor in writers]
         actor = sole_actor(ctx, (call.actor for call in scripts))
         look.call = scripts[0] if actor else None
-        if not (scripts or look.checkout):  # no script's end looks there, so it may be found long afterwards
-            actor = probable_writer(ctx, look.file.path, "")
-            return actor if ctx.ledger.one(View, key=look.file.key, actor=actor) else NOBODY
         return actor
 
     def blame(self, look: Look) -> None:
@@ -3965,19 +3973,28 @@ class Survey:
         step.began = 0 if file.private and not step.seen else actor.parent or actor.id
         if look.intent and look.call:
             self.describe(look, look.intent, look.call)
+        elif not (step.actor or look.checkout) and probable_writer(self.ctx, file.path, ""):
+            step.kind = UNOWNED  # no script's end looks there, so this is too late to blame it
 
     def describe(self, look: Look, intent: Intent, call: OpenCall) -> None:
         """Says how the step was made, from the call that named the file."""
-        step, ledger = look.step, self.ctx.ledger
+        step = look.step
         step.how, step.quotes, step.is_unattended = intent.how, bool(intent.quotes), bool(call.background)
-        step.formats = intent.how == EDIT and intent.manager == FORMATTER
+        step.formats = intent.manager == FORMATTER
         if intent.stop and intent.digest != look.digest:
             step.foretold = range(intent.start, intent.stop)
-        if intent.source and not look.source:
-            is_own_stash = ledger.one(Authorship, key=intent.source, actor=step.actor)
-            step.carries = not (is_own_stash or ledger.one(File, key=intent.source, private=0))
+        if intent.source and not look.source and self.is_only_carried(look, intent.source):
+            step.kind = PROBABLE
         in_place = step.how == EDIT and not (call.script or call.background)  # such as `sed -i` or `>>`
         step.deliberate = step.quotes or in_place or (step.how == REPLACE and step.seen >= look.file.tick)
+
+    def is_only_carried(self, look: Look, source: str) -> bool:
+        """Whether lines came from another's stash entry, or from a file that git never had, such as a secret. Those are
+        not their carrier's to commit or remove unasked, unless it put them in the place of a committed file."""
+        if source.startswith("stash:"):
+            return not self.ctx.ledger.one(Authorship, key=source, actor=look.step.actor)
+        replaces_committed = look.known and not look.known.private and look.weave.content("head")[0]
+        return not (replaces_committed or self.ctx.ledger.one(File, key=source, private=0))
 
     def follow(self, look: Look, commits: dict[str, Content | None]) -> None:
         catch_up_weave(look, commits)
@@ -4053,23 +4070,27 @@ def find_moves(ctx: Context, due: dict[str, str], files: dict[str, File]) -> dic
         keys = [named.get(key, Intent()).source, *(file.key for file in alike)]
         if source := next((gone.pop(name) for name in keys if name in gone), None):
             moves[key] = source
-    for file in first((file for file in unexplained if file.key in gone), MAX_RENAMED):
-        if key := edited_twin(ctx, file, {key: path for key, path in arrivals.items() if key not in moves}):
-            moves[key] = file
+    rest = {key: path for key, path in arrivals.items() if key not in moves}
+    moves.update(edited_twins(ctx, [file for file in unexplained if file.key in gone], rest))
     due.update((key, arrivals[key]) for key in moves)
     return moves
 
 
-def edited_twin(ctx: Context, file: File, arrivals: dict[str, str]) -> str:
-    """The new file that has most of the lines of one that is gone, as after an editor's rename that updates imports.
-    One that is older than that file's last version is only a copy."""
-    weave, written = load_weave(ctx, file), max(map(int, re.findall(r"^\d+:\d+:(\d+)", file.stamp)), default=0)
-    lines = said_by(piece for piece in weave.lines if piece.here) if weave else set()
-    later = (key for key, path in arrivals.items() if (status := status_of(path)) and change_time(status) >= written)
-    texts = {key: read_bytes(arrivals[key], 2 * file.size) or b"" for key in first(later, MAX_RENAMED)}
-    shared = {key: len(lines.intersection(map(essence, lines_of(text)))) for key, text in texts.items()}
-    best = max(shared, key=shared.__getitem__, default="")
-    return best if 4 * shared.get(best, 0) > 3 * len(lines) else ""
+def edited_twins(ctx: Context, gone: Sequence[File], arrivals: dict[str, str]) -> Iterator[tuple[str, File]]:
+    """An editor's rename also updates imports. So a new file is one that is gone if it has all of that one's
+    uncommitted lines, and most of the rest."""
+    times = {key: change_time(status) for key, path in arrivals.items() if gone and (status := status_of(path))}
+    newest = sorted(times, key=times.__getitem__)[-MAX_RENAMED:]
+    texts = {key: set((read_bytes(arrivals[key], MAX_RENAMED_SIZE) or b"").splitlines()) for key in newest}
+    for file in first((file for file in gone if texts and file.size < MAX_RENAMED_SIZE), MAX_RENAMED):
+        pieces = (load_weave(ctx, file) or Weave((NO_FILE, b""), STRAY)).lines
+        lines = set(text_of(pieces).splitlines())
+        work = set(text_of(piece for piece in pieces if piece.born.actor and not piece.head).splitlines())
+        shared = {key: len(lines & text) for key, text in texts.items() if work and work <= text}
+        if 4 * max(shared.values(), default=0) > 3 * len(lines):
+            best = max(shared, key=shared.__getitem__)
+            del texts[best]
+            yield best, file
 
 
 def new_files(ctx: Context, positions: dict[str, str]) -> dict[str, str]:
@@ -4139,9 +4160,9 @@ def outcome_of(ctx: Context, look: Look, writer: int, is_stashed: bool) -> str:
     if is_stashed:
         return "set aside"
     if was_committed_and_removed(ctx, look):
-        return ""
+        return "copy only"
     if step.actor == NOBODY:
-        return "gone"
+        return "copy only" if were_filled_in(pieces, look) else "gone"
     is_knowing = all(map(step.has_seen, hits_in(pieces))) and not step.removes
     if is_knowing and writer == ctx.actor(step.actor).parent:  # a subagent works on its parent's behalf
         return harmless(step)
@@ -4157,8 +4178,16 @@ def was_committed_and_removed(ctx: Context, look: Look) -> bool:
     known = look.known
     if not known or known.checkout in ("", look.file.checkout):
         return False
-    common = known.twin.removesuffix(" " + known.path[len(known.checkout) + 1 :])
-    return ctx.git(Checkout(common, common)).has_committed(look.before[1])
+    name = known.path[len(known.checkout) + 1 :]
+    repository = known.twin.removesuffix(" " + name)  # its git folder
+    return ctx.git(Checkout(repository, repository)).has_committed(name, look.before[1])
+
+
+def were_filled_in(pieces: Iterable[Piece], look: Look) -> bool:
+    """Whether the step only gave these lines' variables new values, as the person does in `.env`."""
+    given = text_of(piece for piece in look.weave.lines if piece.born.tick == look.step.tick)
+    names = tuple(re.findall(rb"(?m)^([A-Z_\d]+=)\S", given))
+    return all(line.startswith(names) and not piece.here for piece in pieces for line in lines_of(piece.text))
 
 
 def outcome_for_nobody(step: Step, pieces: Sequence[Piece]) -> str:
@@ -4167,7 +4196,7 @@ def outcome_for_nobody(step: Step, pieces: Sequence[Piece]) -> str:
     unseen = [change for change in hits_in(pieces) if not step.has_seen(change)]
     if step.actor == NOBODY:
         return ""
-    if step.seen and step.how in (REPLACE, REMOVE) and any(change.kind != LAPSED for change in unseen):
+    if step.seen and step.how in (REPLACE, REMOVE) and any(change.kind != UNOWNED for change in unseen):
         return "outside"
     return harmless(step) if step.how == EDIT or not (unseen or step.removes) else "copy only"
 
@@ -4741,10 +4770,10 @@ def tend_stashes(ctx: Context) -> None:
 
 def is_elsewhere(loss: Loss, git: Git) -> bool:
     """Whether stashed lines are in a file, though as nobody's, or have been committed on some branch."""
-    saved = (version[1] for version in (loss.version(entry, SAVED) for entry in loss.files) if version)
-    return any(present == wanted for present, wanted in plan_restore(loss).values()) or all(
-        map(git.has_committed, saved)
-    )
+    if any(present == wanted for present, wanted in plan_restore(loss).values()):
+        return True
+    saved = ((git.checkout.name_of(entry["path"]), loss.version(entry, SAVED)) for entry in loss.files)
+    return all(version and git.has_committed(name, version[1]) for name, version in saved)
 
 
 def tell_of_stash(ctx: Context, row: Stashed, is_lost: bool) -> None:
@@ -5698,19 +5727,21 @@ class Shell:
 
     def runs_script(self) -> None:
         self.plan.runs_script(self.cwd)
+        self.plan.only_formats = False
 
     def does(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> Effect:
         if name and not self.path(name):  # what cannot be named is observed
             self.runs_script()
+        self.plan.only_formats = self.plan.only_formats and how != EDIT
         return self.plan.add_file(how, self.path(name), follow, covers)
 
-    def changes(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> Effect:
+    def changes(self, how: str, name: str, follow: bool = True, covers: Callable[[str], bool] | None = None) -> None:
         """For a program that does nothing to a file that is not there."""
-        is_there = self.exists(name) or not self.path(name)
+        if self.exists(name) or not self.path(name):
+            self.does(how, name, follow, covers)
         if covers is everything:
             self.made.discard(self.path(name).rstrip("/"))
             self.gone.add(self.path(name).rstrip("/"))
-        return self.does(how, name if is_there else "", follow, covers)
 
     def saves(self, name: str, output: Output, append: bool = False, follow: bool = True) -> Effect:
         """A file that is rebuilt from its own content is edited, not replaced: no stale copy is involved. In
@@ -6552,7 +6583,7 @@ def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = ""
         excluded = [*CACHES, *",".join(args.values("--exclude --extend-exclude --skip --ignore-pattern")).split(",")]
         negated = [operand[1:] for operand in args.operands[:100] if operand.startswith("!")]
         excluded += negated + [os.path.basename(name) for name in negated if sh.exists(name)]
-        endings = tuple(suffixes.split())
+        endings, only_formats = tuple(suffixes.split()), sh.plan.only_formats
 
         def covers(name: str) -> bool:
             return name.endswith(endings) and not matches_any(name, filter(None, excluded))
@@ -6562,8 +6593,9 @@ def formatter(suffixes: str, needs: str = "", unless: str = "", valued: str = ""
             for pattern in expand_braces(operand.removesuffix("/...")):
                 for name in [pattern] if sh.exists(pattern) else deep_glob(sh, pattern):
                     if not matches_any(name, negated):
-                        sh.changes(EDIT, name, covers=covers).manager = FORMATTER
+                        sh.changes(EDIT, name, covers=covers)
         sh.runs_script()  # it also rewrites files that the ledger does not know
+        sh.plan.only_formats = only_formats
 
     return rewrite
 
@@ -8103,6 +8135,7 @@ def read_command(sh: Shell, kind: str, text: str) -> None:
     if kind == PATCH:
         read_agent_patch(sh, text)
         return
+    sh.plan.only_formats = True
     output = run_powershell(sh, text) if kind == POWERSHELL else run_script(sh, text, Output())
     for path in output.shows[:MAX_FILES]:
         sh.plan.add_file(READ, path)
@@ -8378,7 +8411,7 @@ def expand_sweep(ctx: Context, sweep: Effect) -> Iterator[Effect]:
         is_reached = path not in folders and sweep.covers(path[len(sweep.path) + 1 :]) and os.path.lexists(path)
         if is_reached and not matches_any(path, ctx.settings.ignore):
             effect = Effect(sweep.how, path, key_of(path), sweep.rule)
-            effect.verb, effect.manager = sweep.verb, sweep.manager
+            effect.verb = sweep.verb
             yield effect
 
 
@@ -8591,7 +8624,7 @@ def foretell(intent: Intent, call: Call) -> None:
 def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect], facts: Facts) -> list[Intent]:
     """One for each resource that the call claims, each followed file that it may change, and each that it reads."""
     intents: dict[str, Intent] = {}
-    kind, me = TOOLS.get(call.tool), ctx.me.id
+    kind, me, formats = TOOLS.get(call.tool), ctx.me.id, plan.only_formats and not (plan.git or plan.problems)
     changes = [effect for effect in effects if effect.how != TOUCH and (effect.claims or effect.key in facts.files)]
     changes.sort(key=lambda effect: (effect.rule in GIT_RULES, effect.how in DESTROYS))  # the last on a key wins
     for effect in changes:
@@ -8599,7 +8632,7 @@ def intents_for(ctx: Context, call: Call, plan: Plan, effects: Sequence[Effect],
         # Git replaces a file from a copy of its own, whatever the caller has read.
         intent.how = REVERT if effect.rule in GIT_RULES and effect.verb not in ("apply", "am", "rm") else effect.how
         intent.claims, intent.later = intent.claims or effect.claims, max(intent.later, effect.later)
-        intent.source, intent.manager = effect.source, effect.manager
+        intent.source, intent.manager = effect.source, FORMATTER if formats and effect.how == EDIT else effect.manager
         intent.last = effect.program_number == plan.programs
         intent.stamp, intent.shreds = stamp_of(status_of(effect.path)), effect.path in plan.shreds
         intent.quotes = effect.how == EDIT and kind in (EDIT, PATCH)
@@ -10420,10 +10453,8 @@ def undo_command(ctx: Context, request: Request) -> str:
     ]:
         raise Refusal(f"{listed(missing, request.cwd)} is not there. Nothing was changed.")
     changes, built_on = {}, []
-    # A file leaves its new name only if an old one comes back, and what may be the person's goes only if it is named.
-    kept_kinds = [] if any(weave.remover() for weave in weaves.values()) else [MOVED]
     for path, weave in weaves.items():
-        wanted = weave.without_work(me.id, kept_kinds if path in named else [*kept_kinds, PROBABLE])
+        wanted = weave.without_work(me.id, probable_too=path in named)  # which may be the person's
         if wanted != weave.content():
             changes[path] = weave.content(), wanted
         if weave.is_built_on({change for change in weave.uncommitted() if change.actor == me.id}, by=me.id.__ne__):

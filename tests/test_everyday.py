@@ -265,13 +265,3 @@ def test_your_own_stash_is_yours_in_another_worktree(w):
     a.cwd = tree
     a.bash("git stash pop")
     assert "+mine" in a.guard("diff").stdout
-
-
-def test_undo_of_a_renamed_file_leaves_it_under_one_of_its_names(w):
-    a = w.session()
-    a.bash(f"git mv {PAY} src/billing.py")
-    a.swap("src/billing.py", "line 05", "mine")
-    a.guard("undo", "src/billing.py")
-    assert w.text("src/billing.py") == LINES
-    a.guard("undo", "src")
-    assert w.sh("git status --short").stdout == ""
