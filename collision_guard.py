@@ -762,6 +762,11 @@ class Checkout:
         """The newest first."""
         return [entry[1] for entry in reversed(log_entries(self.stash_log))]
 
+    def set_aside(self) -> list[str]:
+        """Those, after the one that a rebase or a merge keeps for itself until it ends."""
+        kept = ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH")
+        return " ".join(read_text(f"{self.git_dir}/{name}", 100) for name in kept).split() + self.stashes()
+
 
 def size_of(path: str) -> int:
     status = status_of(path)
@@ -1098,6 +1103,7 @@ class Plan:
         self.git: list[GitCommand] = []
         self.kills: list[tuple[str, str]] = []  # how each target is picked (pid, port, name or line), and by what
         self.shreds: list[str] = []
+        self.partly_staged: set[str] = set()  # paths that it commits as they are staged, and not as they are on disk
         self.makes: list[tuple[str, str]] = []  # COMMIT or STASH, and the checkout, for each command that may make one
         self.own_command: list[str] = []  # its folder and arguments, if it runs one of the guard's own commands
         self.script_folder: str | None = None  # where it first runs something whose writes its text does not tell
@@ -1318,6 +1324,17 @@ def resembles(old: bytes, new: bytes) -> bool:
     return matcher.quick_ratio() >= 0.6 and matcher.ratio() >= 0.6
 
 
+def open_brackets(line: bytes) -> int:
+    return sum(map(line.count, b"([{")) - sum(map(line.count, b")]}"))
+
+
+def spread_of(old: bytes, lines: Sequence[bytes], start: int) -> int:
+    """How many lines from `start` on an adjusted line has become, as when its empty list is filled: up to where the
+    same brackets are open again. 0 if they never are."""
+    depths, wanted = itertools.accumulate(map(open_brackets, itertools.islice(lines, start, None))), open_brackets(old)
+    return next((count for count, depth in enumerate(depths, 1) if depth == wanted), 0)
+
+
 def classified(old: bytes, splice: Splice, is_adjusted: Callable[[bytes, bytes], bool] | None = None) -> list[Splice]:
     """The splice in parts: what was only reformatted, what was adjusted, and what really changed."""
     if not (is_text(old) and is_text(splice.text)):
@@ -1332,7 +1349,8 @@ def classified(old: bytes, splice: Splice, is_adjusted: Callable[[bytes, bytes],
         twins = ((k, reformatted_twins(before[i : i + MAX_SEARCH], after[k : k + MAX_SEARCH])) for k in likely)
         found = next(((k, counts, REFORMATTED) for k, counts in twins if counts), None)
         if is_adjusted and not found:
-            found = next(((k, (1, 1), ADJUSTED) for k in near[:4] if is_adjusted(before[i], after[k])), None)
+            spreads = ((k, spread_of(before[i], after, k)) for k in near[:4] if is_adjusted(before[i], after[k]))
+            found = next(((k, (1, count), ADJUSTED) for k, count in spreads if count), None)
         if not found:
             i, tries = i + 1, tries - 1
             continue
@@ -1508,7 +1526,8 @@ class Piece:
 
     def pending_add(self) -> Change | None:
         """The uncommitted change that adds it. Lines that a peer has built on are still their writer's to commit."""
-        built_on = self.died is not None and self.died.actor not in (NOBODY, self.born.actor)
+        remover = self.died.actor if self.died else self.born.actor
+        built_on = remover != self.born.actor and (remover != NOBODY or self.born.kind == MOVED)
         return self.born if not (self.head or self.past) and (self.here or built_on) else None
 
     def pending_removal(self) -> Change | None:
@@ -2141,9 +2160,22 @@ def reshapings(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
             yield piece.born, reshaper
 
 
+def hollowed_blocks(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
+    """To remove a block needs the earlier removal of lines from it, or those would be left with nothing around them."""
+    writers = {piece.born for piece in pieces if piece.here}
+    around: list[tuple[int, Change]] = []  # the indent and remover of each removed line that this one is under
+    for piece, line in worded_lines(pieces):
+        around = [(indent, outer) for indent, outer in around[-MAX_NESTING:] if indent < indent_of(line)]
+        if removal := piece.pending_removal():
+            yield from ((outer, removal) for _, outer in around if outer.tick > removal.tick)
+            around += [] if removal in writers else [(indent_of(line), removal)]
+        else:
+            around = []
+
+
 def layout_needs(pieces: Sequence[Piece]) -> set[tuple[Change, Change]]:
     """Lines that have been replaced since are judged by the file as it was when they were written."""
-    pairs = {*new_blocks(pieces), *reshapings(pieces)}
+    pairs = {*new_blocks(pieces), *reshapings(pieces), *hollowed_blocks(pieces)}
     for tick in sorted({piece.born.tick for piece in pieces if piece.pending_add() and not piece.here})[-MAX_REWIND:]:
         then = [piece.with_text(piece.text) for piece in pieces if piece.head or piece.born.tick <= tick]
         for piece in then:
@@ -2392,7 +2424,8 @@ class Weave:
 
     def prerequisites(self, chosen: set[Change]) -> set[Change]:
         """The other uncommitted changes that these build on."""
-        return (Needs(self.mode).of(chosen) | Needs(self.lines).of(chosen)) - chosen
+        lines = Needs(self.lines).of(chosen)
+        return (lines | Needs(self.mode).of(chosen | lines)) - chosen
 
     def put_off(self, chosen: set[Change], actor: int) -> set[Change]:
         """Returns the part of the actor's chosen changes that needs no others. The rest count as somebody else's in
@@ -2410,9 +2443,14 @@ class Weave:
         return not chosen.isdisjoint(self.prerequisites({c for c in self.uncommitted() - chosen if by(c.actor)}))
 
     def take_step(self, content: Content, step: Step) -> None:
-        step.removes = content[0] == NO_FILE
+        """Whoever makes a removed file anew has removed what it now lacks: the file's removal is undone as a whole."""
+        step.removes, remover = content[0] == NO_FILE, self.remover()
         for pieces, new in zip(self.strands, content):
             weave_in(pieces, new, step)
+        change = Change(step.actor, step.tick, step.kind_of(Splice(0, 0, b"")))
+        for piece in self.lines if remover and not step.removes else ():
+            if piece.head and not piece.here and step_of(piece.died or STRAY) == step_of(remover):
+                piece.died = change
 
     def take_commit(self, content: Content, found: Change | None = None) -> set[int]:
         """With `found`, no commit was made: the weave is compared with HEAD for the first time."""
@@ -4132,7 +4170,7 @@ def stash_holding(ctx: Context, looks: Iterable[Look]) -> dict[Look, str]:
     """Work that one of the newest stash entries holds is set aside, and not lost."""
     found = {}
     for checkout, group in grouped((look for look in looks if look.harmed), lambda look: look.checkout).items():
-        for entry in reversed(checkout.stashes()[:MAX_STASHES]) if checkout else ():
+        for entry in reversed(checkout.set_aside()[:MAX_STASHES]) if checkout else ():
             names = {look.name for look in group}
             tracked, untracked = (ctx.git(checkout).contents(commit, names) for commit in (entry, entry + "^3"))
             for look in group:
@@ -4164,8 +4202,9 @@ def outcome_of(ctx: Context, look: Look, writer: int, is_stashed: bool) -> str:
     if step.actor == NOBODY:
         return "copy only" if were_filled_in(pieces, look) else "gone"
     is_knowing = all(map(step.has_seen, hits_in(pieces))) and not step.removes
-    if is_knowing and writer == ctx.actor(step.actor).parent:  # a subagent works on its parent's behalf
-        return harmless(step)
+    # A subagent works on its parent's behalf, and a private file is likely a log that earlier ones have left to that.
+    if writer == ctx.actor(step.actor).parent and (is_knowing or look.file.private):
+        return harmless(step) if is_knowing else "copy only"
     if not is_live(ctx, writer):  # what an ended session left may be changed freely, but not wiped out in silence
         return "copy only" if is_knowing else "abandoned"
     if is_knowing and all(piece.pending_add() for piece in pieces):  # they can still be committed
@@ -4234,7 +4273,7 @@ class Damage:
         self.outcome = max(self.outcome, outcome, key=list(OUTCOMES).index)
         pieces = look.harmed.get(self.writer.id, [])
         mended = look.weave.mended(pieces, look.step) if pieces else look.before
-        lines = sum(len(lines_of(piece.text)) for piece in set(pieces) - set(look.weave.mode))
+        lines = sum(len(lines_of(piece.text)) for piece in set(pieces) - set(look.weave.mode)) or len(pieces[:1])
         if look.before[1].startswith(TOO_LARGE):
             self.too_large.append(look.file.path)
         else:
@@ -4290,7 +4329,8 @@ def commits_of_peers(ctx: Context, looks: Iterable[Look]) -> dict[tuple[Actor, A
     for checkout, group in grouped(looks, lambda look: look.checkout).items():
         for name in {name for look in group for name, writers in look.committed.items() if writers - {NOBODY}}:
             commit = ctx.git(checkout).text("rev-parse", name)
-            running = [call for call in ctx.ledger.find(OpenCall, checkout=checkout.root) if COMMIT in call.makes]
+            calls = ctx.ledger.find(OpenCall, checkout=checkout.root)
+            running = [call for call in calls if any(key == "commit:" + commit for key, _, _ in made_by(ctx, call))]
             makers = ctx.ledger.find(Authorship, key="commit:" + commit) or running
             maker = ctx.actor(sole_actor(ctx, (row.actor for row in makers)))
             for look in group if maker.id else ():
@@ -4758,7 +4798,7 @@ def tend_stashes(ctx: Context) -> None:
     """Finds stashed lines that are back, and tells of entries that have left the list."""
     for row in ctx.ledger.find(Stashed):
         checkout = ctx.checkout(row.checkout)
-        is_listed = not checkout or row.key.partition(":")[2] in checkout.stashes()
+        is_listed = not checkout or row.key.partition(":")[2] in checkout.set_aside()
         if is_listed and row.actor != ctx.me.id:
             continue
         loss = Loss(ctx.home, row.loss)
@@ -6867,17 +6907,22 @@ def known_text(value: object) -> str:
     return value if isinstance(value, str) and len(value) <= 4096 else UNKNOWN
 
 
-def read_python(sh: Shell, argv: list[str], code: str) -> None:
+def python_tree(code: str | bytes) -> Any:
+    """Or None if the interpreter would refuse it."""
     import ast
     import warnings
 
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tree = ast.parse(code.replace(UNKNOWN, "\ufffd"))
-    except (SyntaxError, ValueError, MemoryError):  # the interpreter would refuse it too
-        return
-    PythonReader(sh, argv).value(tree)
+            return ast.parse(code)
+    except (SyntaxError, ValueError, MemoryError, RecursionError):
+        return None
+
+
+def read_python(sh: Shell, argv: list[str], code: str) -> None:
+    if tree := python_tree(code.replace(UNKNOWN, "\ufffd")):
+        PythonReader(sh, argv).value(tree)
 
 
 def read_javascript(sh: Shell, _argv: list[str], code: str) -> None:
@@ -7649,6 +7694,7 @@ def git_commit(repo: Repo, args: Args) -> None:
     only = (args.operands and not args.has("-i --include")) or args.has("-o --only")
     taken = named if only else named | staged
     repo.stake(TAKE, TOUCH, taken)
+    repo.plan.partly_staged.update(f"{repo.checkout.root}/{name}" for name in (taken & modified) - named)
     staged -= taken
     modified -= named
     if repo.dirty() and not args.has("-n --no-verify") and hook_sets_work_aside(repo):
@@ -8259,6 +8305,7 @@ class Facts:
         self.keys = list({key: 0 for e in effects for key in (*keys_around(e.key), *e.others)})
         self.claims = ledger.by_key(Claim, self.keys, until=Between(ctx.now))
         self.files, self.views, self.work = ledger.files(files), ledger.by_key(View, files), ledger.by_key(Work, files)
+        self.stashed = ledger.by_key(Stashed, (effect.source for effect in effects if effect.rule == REWRITE))
         self.made = ledger.by_key(Authorship, (key for key in self.keys if not is_file_key(key)))
         for effect in (effect for effect in effects if effect.rule == HEAD):
             self.work[effect.key] = ledger.find(Work, checkout=effect.path, private=0)
@@ -8329,6 +8376,12 @@ def uncommitted(effect: Effect, facts: Facts) -> Iterator[Conflict]:
             yield Conflict(effect, facts.actor(work.actor), work.mark, work.at)
 
 
+def rewritten(effect: Effect, facts: Facts) -> Iterator[Conflict]:
+    """To apply a stash entry gives the lines in it back to their writers."""
+    writers = {row.actor for row in facts.stashed.get(effect.source, ())}
+    return (conflict for conflict in held(effect, facts) if conflict.other.id not in writers)
+
+
 def made_by_peer(effect: Effect, facts: Facts) -> Iterator[Conflict]:
     for row in facts.made.get(effect.key, ()):
         if facts.is_peer(row.actor):
@@ -8378,7 +8431,7 @@ def stopped(effect: Effect, facts: Facts) -> Iterator[Conflict]:
 
 
 RULES: dict[str, Callable[[Effect, Facts], Iterable[Conflict]]] = {
-    HELD: held_or_stale, DISCARD: uncommitted, TAKE: uncommitted, REWRITE: held, HEAD: at_work_here,
+    HELD: held_or_stale, DISCARD: uncommitted, TAKE: uncommitted, REWRITE: rewritten, HEAD: at_work_here,
     COMMIT: made_by_peer, SQUASH: made_by_peer, STASH: wrong_stash, BRANCH: in_use, WORKTREE: in_use, PROCESS: in_use,
     STOPPED: stopped, UNJUDGED: lambda effect, facts: (),
 }  # fmt: skip
@@ -8585,13 +8638,24 @@ def look_first(ctx: Context, plan: Plan, effects: Sequence[Effect], script_check
         for effect in files
         if effect.rule in (DISCARD, TAKE, UNJUDGED)
         or effect.key in contested
-        or effect.how == MOVE
+        or effect.how in (MOVE, REMOVE)
         or (effect.how in DESTROYS and effect.key not in seen and os.path.lexists(effect.path))
     }
     if script_checkout is not None or plan.publishes:
         paths.update(look_over(ctx, script_checkout, me.id))
     if not observe(ctx, paths, verify) and not set(paths) <= set(ledger.files(paths)):
         plan.problems.append("there was no time or room to copy all of its files first")
+
+
+def spare_unstaged(ctx: Context, plan: Plan) -> None:
+    """To commit a file as it is staged takes nothing from a peer whose lines in it are all unstaged."""
+    files = [file for file in ctx.ledger.files(map(key_of, plan.partly_staged)).values() if file.dirty]
+    for checkout, group in grouped(files, lambda file: ctx.checkout(file.checkout)).items():
+        git, names = ctx.git(checkout), {checkout.name_of(file.path): file for file in group}
+        for name, content in git.staged(names.keys() - git.converted(names)).items():
+            weave = None if git.problem else load_weave(ctx, names[name])
+            if weave and weave.take_commit(content) <= {ctx.me.id, NOBODY}:
+                plan.effects.pop((names[name].key, TAKE), None)
 
 
 def open_call_for(ctx: Context, call: Call, plan: Plan) -> OpenCall:
@@ -8690,9 +8754,10 @@ def touched_lines(ctx: Context, call: Call, conflicts: Sequence[Conflict], facts
     step = Step(ctx.me.id, ctx.ledger.state().tick + 1, TOOLS[call.tool])
     step.quotes = step.deliberate = step.how == EDIT
     weave.take_step((weave.content()[0] or PLAIN_FILE, text), step)
-    lines = weave.line_numbers(p for actor, pieces in weave.harmed(step).items() if actor in holders for p in pieces)
+    hit = [piece for actor, pieces in weave.harmed(step).items() if actor in holders for piece in pieces]
+    lines = weave.line_numbers(hit)  # which has none for the removal of the whole file
     is_ahead = any(c.manual or not c.confirmed for c in facts.claims.get(key, ()) if c.actor in holders)
-    return None if is_ahead and not lines else lines
+    return None if (is_ahead or hit) and not lines else lines
 
 
 def shortened(ctx: Context, paths: list[str]) -> list[str]:
@@ -8858,6 +8923,7 @@ def check(ctx: Context, call: Call, plan: Plan) -> str:
     if ctx.idle:
         return ""
     look_first(ctx, plan, effects, opened.checkout if opened.script else None)
+    spare_unstaged(ctx, plan)
     return decide(ctx, call, plan, opened, MAX_RACES)
 
 
@@ -9912,6 +9978,21 @@ def report_or_fail(lines: Iterable[str], problem: str) -> str:
 
 BUILDS_ON_OTHERS = "your changes build on uncommitted ones that are not yours"
 ONLY_PROBABLE = "they changed while a command of yours ran, and may be yours"
+WOULD_NOT_PARSE = "without the other changes there, yours would not parse"
+
+
+def parses(name: str, text: bytes) -> bool:
+    """For the languages that Python itself can read. A file in any other is taken to."""
+    if not name.endswith(".py"):
+        return not name.endswith((".json", ".ipynb")) or is_json(text)
+    return python_tree(text) is not None
+
+
+def would_break(path: str, weave: Weave, chosen: set[Change]) -> bool:
+    """The last net under the rules of what builds on what, which go only by layout."""
+    text, on_disk = weave.with_work(chosen)[1], weave.content()[1]
+    is_a_mix = is_text(text) and text not in (b"", on_disk, weave.content("head")[1])
+    return is_a_mix and not parses(path, text) and parses(path, on_disk)
 
 
 def checkout_for(request: Request) -> Checkout:
@@ -9942,13 +10023,15 @@ class Share:
         for path in self.named:
             if not (is_beneath(path, root) and (os.path.lexists(path) or any(is_beneath(p, path) for p in changed))):
                 raise Refusal(f"{listed([path], cwd)} is no file or folder of this checkout")
+            if ctx.checkout(path) is not self.ctx.checkout(root):
+                raise Refusal(f"{listed([path], cwd)} is in a submodule or another repository; run the command there")
         if self.named:
             return [path for path in changed if any(is_beneath(path, folder) for folder in self.named)]
         return may_be_own(ctx, self.checkout, self.status)
 
     def is_unclaimed(self, change: Change) -> bool:
-        """It is no running session's."""
-        return change.actor == NOBODY or not is_live(self.ctx, change.actor)
+        """It is no running session's, other than the caller's parent."""
+        return change.actor in (NOBODY, self.ctx.me.parent) or not is_live(self.ctx, change.actor)
 
     def choose(self, weave: Weave, own: set[Change]) -> set[Change]:
         """Its own changes. Those that are only probably its own, and nobody's, come along in a path that it named."""
@@ -9969,6 +10052,9 @@ class Share:
             self.built_on.setdefault(peer, []).append(path)
         if not peers and (beneath or self.lacks_the_file(weave, chosen)):
             self.left_out.setdefault(BUILDS_ON_OTHERS, []).append(path)
+            return
+        if not (peers or self.named) and would_break(path, weave, chosen):
+            self.left_out.setdefault(WOULD_NOT_PARSE, []).append(path)
             return
         if own - chosen:
             self.left_out.setdefault(ONLY_PROBABLE, []).append(path)
@@ -10018,6 +10104,9 @@ class Share:
             lines.append(f"Some of your lines are left for a later commit: {self.obstacle(cwd)}")
         if rest := self.paths(self.with_other_changes()).difference(*self.left_out.values()):
             lines.append(f"Left out other changes to {listed(rest, cwd, 5)}.")
+        nested = self.ctx.ledger.find(Work, key=keys_under(key_of(self.checkout.root)), actor=self.ctx.me.id, private=0)
+        if paths := [work.path for work in nested if work.checkout != self.checkout.root]:
+            lines.append(f"Left out {listed(paths, cwd, 5)}, in a repository inside this one. Commit there as well.")
         if scripted := [name for name, chosen in self.chosen.items() if any(c.kind == SCRIPTED for c in chosen)]:
             lines.append(
                 f"It has lines that changed while a command of yours ran, in {listed(self.paths(scripted), cwd)}."
@@ -10354,6 +10443,7 @@ def share_to_commit(ctx: Context, request: Request, checkout: Checkout) -> Share
         raise Refusal(f"nothing was committed: {share.obstacle(request.cwd)} Ask for that, then: {offer}")
     if not share.contents:
         hint = ". To commit a session's, give --session NAME" if ctx.me.host == PERSON else ""
+        hint = ". To commit your parent's, name their files or folders" if ctx.me.parent else hint
         report_or_fail(share.remarks(request.cwd), f"{who(ctx.me)} has no uncommitted lines here{hint}")
     return share
 
