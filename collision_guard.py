@@ -1324,17 +1324,6 @@ def resembles(old: bytes, new: bytes) -> bool:
     return matcher.quick_ratio() >= 0.6 and matcher.ratio() >= 0.6
 
 
-def open_brackets(line: bytes) -> int:
-    return sum(map(line.count, b"([{")) - sum(map(line.count, b")]}"))
-
-
-def spread_of(old: bytes, lines: Sequence[bytes], start: int) -> int:
-    """How many lines from `start` on an adjusted line has become, as when its empty list is filled: up to where the
-    same brackets are open again. 0 if they never are."""
-    depths, wanted = itertools.accumulate(map(open_brackets, itertools.islice(lines, start, None))), open_brackets(old)
-    return next((count for count, depth in enumerate(depths, 1) if depth == wanted), 0)
-
-
 def classified(old: bytes, splice: Splice, is_adjusted: Callable[[bytes, bytes], bool] | None = None) -> list[Splice]:
     """The splice in parts: what was only reformatted, what was adjusted, and what really changed."""
     if not (is_text(old) and is_text(splice.text)):
@@ -1349,8 +1338,7 @@ def classified(old: bytes, splice: Splice, is_adjusted: Callable[[bytes, bytes],
         twins = ((k, reformatted_twins(before[i : i + MAX_SEARCH], after[k : k + MAX_SEARCH])) for k in likely)
         found = next(((k, counts, REFORMATTED) for k, counts in twins if counts), None)
         if is_adjusted and not found:
-            spreads = ((k, spread_of(before[i], after, k)) for k in near[:4] if is_adjusted(before[i], after[k]))
-            found = next(((k, (1, count), ADJUSTED) for k, count in spreads if count), None)
+            found = next(((k, (1, 1), ADJUSTED) for k in near[:4] if is_adjusted(before[i], after[k])), None)
         if not found:
             i, tries = i + 1, tries - 1
             continue
@@ -1584,10 +1572,6 @@ class Step:
         slack = len(splice.text) + splice.end - splice.start  # by which a diff may have slid it
         place = self.foretold
         return place is None or (splice.start - slack <= place.stop and place.start <= splice.end + slack)
-
-    def just_before(self, kind: str = "") -> Change:
-        """For the move of a file, which what else the step changed in it builds on."""
-        return Change(self.actor, self.tick - 1, kind)
 
     def kind_of(self, splice: Splice) -> str:
         """How sure it is that the step's actor made this difference."""
@@ -1847,7 +1831,7 @@ def flip_back(pieces: list[Piece], chosen: Collection[Piece]) -> None:
 def build_on_again(pieces: Iterable[Piece], redone: Collection[Change | None]) -> None:
     """When changes come back, the lines that they had built on are their writers' to commit again."""
     for piece in pieces if redone else ():
-        piece.past = piece.past and (piece.here or piece.died not in redone)
+        piece.past = piece.past and (piece.here or piece.head or piece.died not in redone)
 
 
 def take_back_one_step(pieces: list[Piece], new: bytes) -> None:
@@ -2161,16 +2145,33 @@ def reshapings(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
 
 
 def hollowed_blocks(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
-    """To remove a block needs the earlier removal of lines from it, or those would be left with nothing around them."""
+    """To remove all of a block needs the earlier removal of lines from it, or those would be left with nothing around
+    them."""
     writers = {piece.born for piece in pieces if piece.here}
-    around: list[tuple[int, Change]] = []  # the indent and remover of each removed line that this one is under
+    blocks: list[tuple[int, Change, set[Change | None]]] = []  # indent, remover, and the removers of the lines in it
+    around = blocks[:]
     for piece, line in worded_lines(pieces):
-        around = [(indent, outer) for indent, outer in around[-MAX_NESTING:] if indent < indent_of(line)]
-        if removal := piece.pending_removal():
-            yield from ((outer, removal) for _, outer in around if outer.tick > removal.tick)
-            around += [] if removal in writers else [(indent_of(line), removal)]
-        else:
-            around = []
+        removal, around = piece.pending_removal(), [b for b in around[-MAX_NESTING:] if b[0] < indent_of(line)]
+        for _, _, inner in around:
+            inner.add(removal)
+        if removal and removal not in writers:
+            blocks.append((indent_of(line), removal, set()))
+            around.append(blocks[-1])
+    emptied = ((outer, inner) for _, outer, inner in blocks if None not in inner)
+    return ((outer, other) for outer, inner in emptied for other in inner if other and other.tick < outer.tick)
+
+
+def open_brackets(text: bytes) -> int:
+    return sum(map(text.count, b"([{")) - sum(map(text.count, b")]}"))
+
+
+def spread_lines(pieces: Sequence[Piece]) -> Iterator[tuple[Change, Change]]:
+    """A line that the person has spread over several, as by filling its empty list, needs the rest of them."""
+    present = [piece for piece in pieces if piece.here]
+    for piece, rest in zip(present, present[1:]):
+        if piece.born.actor and not (piece.head or rest.head or rest.born.actor):
+            if open_brackets(lines_of(piece.text)[-1]) > 0 > open_brackets(rest.text):
+                yield piece.born, rest.born
 
 
 def layout_needs(pieces: Sequence[Piece]) -> set[tuple[Change, Change]]:
@@ -2202,6 +2203,8 @@ class Needs:
         for change, other in sorted(pairs, key=lambda pair: pair[1].tick - pair[0].tick):
             if step_of(change) not in self.steps_for([other]):
                 self.direct[step_of(change)].add(step_of(other))
+        for change, other in spread_lines(pieces):  # here the two may need each other, since the person never waits
+            self.direct[step_of(change)].add(step_of(other))
 
     def steps_for(self, changes: Iterable[Change]) -> set[object]:
         found: set[object] = set()
@@ -2406,6 +2409,11 @@ class Weave:
         text = with_commas(text, text_of(self.lines), text_of(self.lines, "head"))
         return mode[-6:] or (self.content()[0] or PLAIN_FILE) * bool(text), text
 
+    def maker(self) -> Change | None:
+        """The uncommitted change that made the file where there was none, or moved it here."""
+        is_new = not text_of(self.mode, "head") and all(piece.born is not self.found for piece in self.mode)
+        return next((piece.born for piece in self.mode if piece.here and is_new), None)
+
     def remover(self) -> Change | None:
         """The change that removed the file. What others had removed from it is no work of theirs until it is back."""
         removals = (piece.pending_removal() or STRAY for piece in self.mode if piece.head)
@@ -2448,7 +2456,7 @@ class Weave:
         for pieces, new in zip(self.strands, content):
             weave_in(pieces, new, step)
         change = Change(step.actor, step.tick, step.kind_of(Splice(0, 0, b"")))
-        for piece in self.lines if remover and not step.removes else ():
+        for piece in self.lines if remover and content[1] else ():
             if piece.head and not piece.here and step_of(piece.died or STRAY) == step_of(remover):
                 piece.died = change
 
@@ -3883,8 +3891,10 @@ def first_weave(ctx: Context, look: Look) -> Weave:
     """For a file that was not followed. If a call has named and changed it, there was no time to look first."""
     named = next((intent for intent in look.intents if intent.stamp != look.stamp), None)
     if not named:
-        writer = probable_writer(ctx, look.file.path, look.checkout.root) if look.checkout else NOBODY
-        is_conflict = writer and look.checkout and look.checkout.under_way()
+        writer = probable_writer(ctx, look.file.path, look.file.checkout)
+        if not look.checkout:  # no script's end looks there, so its output is only known not to be the person's
+            return Weave(look.content, Change(NOBODY, FOUND, UNOWNED if writer else PROBABLE))
+        is_conflict = writer and look.checkout.under_way()
         return Weave(look.content, Change(NOBODY if is_conflict else writer, FOUND, PROBABLE))
     if named.stamp == ABSENT:
         return Weave((NO_FILE, b""), Change(NOBODY, FOUND))
@@ -3899,8 +3909,7 @@ def catch_up_weave(look: Look, commits: dict[str, Content | None]) -> None:
     contents = [(commit, content) for commit, content in commits.items() if content]
     is_new_name = look.source and not look.known  # if HEAD has that, the move has been committed since
     if contents and not (look.file.verified or is_new_name):
-        # What a file that is moved onto a committed name lacks, its mover has removed.
-        weave.take_commit(contents[0][1], step.just_before() if look.source else weave.found)
+        weave.take_commit(contents[0][1], weave.maker() or weave.found)  # who made the file removed what it lacks
     look.before = weave.content()
     look.file.is_new = look.file.is_new or bool(look.content[0] and not look.before[0])
     if step.tick:
@@ -3978,7 +3987,8 @@ class Survey:
         if look.moved_away:
             look.step.how = MOVE
         if look.source and (moved := load_weave(ctx, look.source)):
-            moved.move(look.step.just_before(PROBABLE if self.is_only_carried(look, look.source.key) else MOVED))
+            kind = PROBABLE if self.is_only_carried(look, look.source.key) else MOVED
+            moved.move(Change(look.step.actor, look.step.tick - 1, kind))  # before what else the step did to the file
             look.weave, look.step.how, file.verified = moved, EDIT, 0
 
     def suspect(self, look: Look) -> int:
@@ -4011,8 +4021,8 @@ class Survey:
         step.began = 0 if file.private and not step.seen else actor.parent or actor.id
         if look.intent and look.call:
             self.describe(look, look.intent, look.call)
-        elif not (step.actor or look.checkout) and probable_writer(self.ctx, file.path, ""):
-            step.kind = UNOWNED  # no script's end looks there, so this is too late to blame it
+        elif not step.actor and look.weave.found.kind == UNOWNED and probable_writer(self.ctx, file.path, ""):
+            step.kind = UNOWNED  # a script has written it again
 
     def describe(self, look: Look, intent: Intent, call: OpenCall) -> None:
         """Says how the step was made, from the call that named the file."""
@@ -4116,7 +4126,7 @@ def find_moves(ctx: Context, due: dict[str, str], files: dict[str, File]) -> dic
 
 def edited_twins(ctx: Context, gone: Sequence[File], arrivals: dict[str, str]) -> Iterator[tuple[str, File]]:
     """An editor's rename also updates imports. So a new file is one that is gone if it has all of that one's
-    uncommitted lines, and most of the rest."""
+    uncommitted lines, and the two are mostly the same."""
     times = {key: change_time(status) for key, path in arrivals.items() if gone and (status := status_of(path))}
     newest = sorted(times, key=times.__getitem__)[-MAX_RENAMED:]
     texts = {key: set((read_bytes(arrivals[key], MAX_RENAMED_SIZE) or b"").splitlines()) for key in newest}
@@ -4124,8 +4134,8 @@ def edited_twins(ctx: Context, gone: Sequence[File], arrivals: dict[str, str]) -
         pieces = (load_weave(ctx, file) or Weave((NO_FILE, b""), STRAY)).lines
         lines = set(text_of(pieces).splitlines())
         work = set(text_of(piece for piece in pieces if piece.born.actor and not piece.head).splitlines())
-        shared = {key: len(lines & text) for key, text in texts.items() if work and work <= text}
-        if 4 * max(shared.values(), default=0) > 3 * len(lines):
+        shared = {key: len(lines & text) / len(lines | text) for key, text in texts.items() if work and work <= text}
+        if max(shared.values(), default=0) > 2 / 3:
             best = max(shared, key=shared.__getitem__)
             del texts[best]
             yield best, file
@@ -4150,6 +4160,7 @@ def new_files(ctx: Context, positions: dict[str, str]) -> dict[str, str]:
 # What a step cost the lines' writers, which copies that calls for, and who is told.
 
 MAX_STASHES = 3
+PLACEHOLDER = rb"(?i)(\w+)=(?:[\s\"']*$|.{0,40}(?:your|change|fill|replace|todo|xxx|\.\.\.|<))"
 ANY_WRITER = -1  # in place of a writer, for the copy of all that an `undo` or a `restore` replaced, which takes it back
 # What a hit on a writer's lines comes to, from the mildest to the gravest: the note for that writer, and the one for
 # whoever did it. Each gets a copy.
@@ -4202,9 +4213,11 @@ def outcome_of(ctx: Context, look: Look, writer: int, is_stashed: bool) -> str:
     if step.actor == NOBODY:
         return "copy only" if were_filled_in(pieces, look) else "gone"
     is_knowing = all(map(step.has_seen, hits_in(pieces))) and not step.removes
-    # A subagent works on its parent's behalf, and a private file is likely a log that earlier ones have left to that.
-    if writer == ctx.actor(step.actor).parent and (is_knowing or look.file.private):
-        return harmless(step) if is_knowing else "copy only"
+    if writer == ctx.actor(step.actor).parent:  # a subagent works on its parent's behalf
+        if is_knowing:
+            return harmless(step)
+        if look.file.private and not ctx.ledger.one(View, key=look.file.key, actor=writer, wrote=Between(0)):
+            return "copy only"  # a log or a scratch file that an earlier subagent left
     if not is_live(ctx, writer):  # what an ended session left may be changed freely, but not wiped out in silence
         return "copy only" if is_knowing else "abandoned"
     if is_knowing and all(piece.pending_add() for piece in pieces):  # they can still be committed
@@ -4223,10 +4236,12 @@ def was_committed_and_removed(ctx: Context, look: Look) -> bool:
 
 
 def were_filled_in(pieces: Iterable[Piece], look: Look) -> bool:
-    """Whether the step only gave these lines' variables new values, as the person does in `.env`."""
+    """Whether the step only gave values to variables that had a placeholder, as the person does in `.env`."""
     given = text_of(piece for piece in look.weave.lines if piece.born.tick == look.step.tick)
-    names = tuple(re.findall(rb"(?m)^([A-Z_\d]+=)\S", given))
-    return all(line.startswith(names) and not piece.here for piece in pieces for line in lines_of(piece.text))
+    names = set(re.findall(rb"(?m)^(\w+)=\S", given))
+    lost = {line for piece in pieces for line in lines_of(piece.text)}.difference(lines_of(given))
+    blanks = [re.match(PLACEHOLDER, line) for line in lost]
+    return bool(lost) and all(blank and blank[1] in names for blank in blanks)
 
 
 def outcome_for_nobody(step: Step, pieces: Sequence[Piece]) -> str:
@@ -7607,6 +7622,7 @@ class Repo:
     def stake(self, rule: str, how: str, names: Iterable[str], claims: bool = False, source: str = "") -> None:
         for name in names:
             path = f"{self.checkout.root}/{name.rstrip('/')}"
+            self.plan.partly_staged.discard(path)
             effect = Effect(how, path, key_of(path), rule, claims)
             effect.verb, effect.source, effect.covers = self.verb(), source, everything if name.endswith("/") else None
             if not matches_any(path, self.plan.settings.ignore):
@@ -7694,7 +7710,8 @@ def git_commit(repo: Repo, args: Args) -> None:
     only = (args.operands and not args.has("-i --include")) or args.has("-o --only")
     taken = named if only else named | staged
     repo.stake(TAKE, TOUCH, taken)
-    repo.plan.partly_staged.update(f"{repo.checkout.root}/{name}" for name in (taken & modified) - named)
+    if not repo.command.follows_writes:  # or more may be staged by then
+        repo.plan.partly_staged.update(f"{repo.checkout.root}/{name}" for name in (taken & modified) - named)
     staged -= taken
     modified -= named
     if repo.dirty() and not args.has("-n --no-verify") and hook_sets_work_aside(repo):
@@ -8379,6 +8396,7 @@ def uncommitted(effect: Effect, facts: Facts) -> Iterator[Conflict]:
 def rewritten(effect: Effect, facts: Facts) -> Iterator[Conflict]:
     """To apply a stash entry gives the lines in it back to their writers."""
     writers = {row.actor for row in facts.stashed.get(effect.source, ())}
+    writers -= {work.actor for work in facts.work.get(effect.key, ())}  # which have written there again since
     return (conflict for conflict in held(effect, facts) if conflict.other.id not in writers)
 
 
@@ -9990,9 +10008,9 @@ def parses(name: str, text: bytes) -> bool:
 
 def would_break(path: str, weave: Weave, chosen: set[Change]) -> bool:
     """The last net under the rules of what builds on what, which go only by layout."""
-    text, on_disk = weave.with_work(chosen)[1], weave.content()[1]
-    is_a_mix = is_text(text) and text not in (b"", on_disk, weave.content("head")[1])
-    return is_a_mix and not parses(path, text) and parses(path, on_disk)
+    text, sources = weave.with_work(chosen)[1], (weave.content()[1], weave.content("head")[1])
+    is_a_mix = is_text(text) and text not in (b"", *sources)
+    return is_a_mix and not parses(path, text) and all(parses(path, source) for source in sources if source)
 
 
 def checkout_for(request: Request) -> Checkout:
@@ -10023,29 +10041,28 @@ class Share:
         for path in self.named:
             if not (is_beneath(path, root) and (os.path.lexists(path) or any(is_beneath(p, path) for p in changed))):
                 raise Refusal(f"{listed([path], cwd)} is no file or folder of this checkout")
-            if ctx.checkout(path) is not self.ctx.checkout(root):
-                raise Refusal(f"{listed([path], cwd)} is in a submodule or another repository; run the command there")
         if self.named:
             return [path for path in changed if any(is_beneath(path, folder) for folder in self.named)]
         return may_be_own(ctx, self.checkout, self.status)
 
     def is_unclaimed(self, change: Change) -> bool:
-        """It is no running session's, other than the caller's parent."""
-        return change.actor in (NOBODY, self.ctx.me.parent) or not is_live(self.ctx, change.actor)
+        """It is no running session's."""
+        return change.actor == NOBODY or not is_live(self.ctx, change.actor)
 
-    def choose(self, weave: Weave, own: set[Change]) -> set[Change]:
+    def choose(self, path: str, weave: Weave, own: set[Change]) -> set[Change]:
         """Its own changes. Those that are only probably its own, and nobody's, come along in a path that it named."""
         chosen = {change for change in own if change.kind != PROBABLE}
         if self.named:
             chosen = own | set(filter(self.is_unclaimed, weave.uncommitted() | {STRAY}))
         elif chosen and not weave.content("head")[0]:  # a file that appeared during its script, and that it then edited
             chosen = own
-        parent = self.ctx.me.parent  # whose lines a subagent may commit over
-        return chosen | {change for change in weave.prerequisites(chosen) if change.actor == parent != NOBODY}
+        parent = self.ctx.me.parent  # whose lines a subagent takes if it needs them, or names that very file
+        others = weave.uncommitted() if path in self.named else weave.prerequisites(chosen)
+        return chosen | {change for change in others if change.actor == parent != NOBODY}
 
     def add(self, path: str, weave: Weave) -> None:
         own = {change for change in weave.uncommitted() if change.actor == self.ctx.me.id}
-        chosen = self.choose(weave, own)
+        chosen = self.choose(path, weave, own)
         beneath = {change.actor for change in weave.prerequisites(chosen)}
         peers = [actor for actor in beneath - {NOBODY, self.ctx.me.id} if is_live(self.ctx, actor)]
         for peer in peers:  # `diff` still shows the file, and `commit` refuses
@@ -10091,6 +10108,13 @@ class Share:
             name for name, weave in self.weaves.items() if self.contents[name] == weave.content()
         }
 
+    def nested(self) -> list[str]:
+        """Of the named paths, or else of the caller's work, what lies in another repository inside this checkout."""
+        ctx, root = self.ctx, self.checkout.root
+        work = ctx.ledger.find(Work, key=keys_under(key_of(root)), actor=ctx.me.id, private=0)
+        paths = [path for path in self.named or [row.path for row in work] if not os.path.islink(path)]
+        return [path for path in paths if ctx.checkout(path) is not ctx.checkout(root)]
+
     def obstacle(self, cwd: str) -> str:
         peer, paths = min(self.built_on.items())
         writer = who(self.ctx.actor(peer))
@@ -10104,9 +10128,8 @@ class Share:
             lines.append(f"Some of your lines are left for a later commit: {self.obstacle(cwd)}")
         if rest := self.paths(self.with_other_changes()).difference(*self.left_out.values()):
             lines.append(f"Left out other changes to {listed(rest, cwd, 5)}.")
-        nested = self.ctx.ledger.find(Work, key=keys_under(key_of(self.checkout.root)), actor=self.ctx.me.id, private=0)
-        if paths := [work.path for work in nested if work.checkout != self.checkout.root]:
-            lines.append(f"Left out {listed(paths, cwd, 5)}, in a repository inside this one. Commit there as well.")
+        if nested := self.nested():
+            lines.append(f"Left out {listed(nested, cwd, 5)}: a submodule or inner repository needs its own commit.")
         if scripted := [name for name, chosen in self.chosen.items() if any(c.kind == SCRIPTED for c in chosen)]:
             lines.append(
                 f"It has lines that changed while a command of yours ran, in {listed(self.paths(scripted), cwd)}."
@@ -10443,7 +10466,7 @@ def share_to_commit(ctx: Context, request: Request, checkout: Checkout) -> Share
         raise Refusal(f"nothing was committed: {share.obstacle(request.cwd)} Ask for that, then: {offer}")
     if not share.contents:
         hint = ". To commit a session's, give --session NAME" if ctx.me.host == PERSON else ""
-        hint = ". To commit your parent's, name their files or folders" if ctx.me.parent else hint
+        hint = ". To commit your parent's, name their files" if ctx.me.parent else hint
         report_or_fail(share.remarks(request.cwd), f"{who(ctx.me)} has no uncommitted lines here{hint}")
     return share
 

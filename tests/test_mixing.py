@@ -52,7 +52,8 @@ def test_a_line_that_the_person_spreads_over_several_is_not_committed_in_half(w,
     a.write("new.py", written)
     prompt(a)
     (w.root / "new.py").write_bytes(extended.encode())
-    assert a.guard("commit", "-m", "Add it").returncode == 0
+    assert 'Left out "new.py"' in a.guard("commit", "-m", "Add it").stdout
+    assert a.guard("commit", "-m", "Add it", "new.py").returncode == 0
     assert committed(w, "new.py") == extended
 
 
@@ -68,7 +69,8 @@ def test_a_notebook_that_the_person_has_run_is_committed_as_valid_json(w):
     a.call("NotebookEdit", given, lambda: path.write_bytes(notebook("import os", "print(1)").encode()))
     prompt(a)
     path.write_bytes(notebook("import os", "print(1)", outputs=[{"text": "1"}]).encode())
-    assert a.guard("commit", "-m", "Add a cell").returncode == 0
+    assert 'Left out "n.ipynb"' in a.guard("commit", "-m", "Add a cell").stdout
+    assert a.guard("commit", "-m", "Add a cell", "n.ipynb").returncode == 0
     assert [cell["source"] for cell in json.loads(committed(w, "n.ipynb"))["cells"]] == [["import os"], ["print(1)"]]
 
 
@@ -123,12 +125,11 @@ def test_a_removed_file_that_is_generated_again_is_not_committed_with_a_hole(w, 
 # --- What is kept -----------------------------------------------------------------------------------------------------
 
 
-def test_undo_brings_back_the_persons_new_file_that_you_read_and_removed(w):
+def test_the_persons_new_file_that_you_read_and_removed_can_be_had_back(w):
     person(w, "echo theirs > notes.txt")
     a = w.session()
     a.read("notes.txt"), a.bash("rm notes.txt")
-    assert "notes.txt" in a.guard("restore").stdout
-    a.guard("undo", ".")
+    assert a.guard("restore", a.guard("restore").stdout.split()[0]).returncode == 0
     assert w.text("notes.txt") == "theirs\n"
 
 
