@@ -763,7 +763,7 @@ class Checkout:
         return [entry[1] for entry in reversed(log_entries(self.stash_log))]
 
     def set_aside(self) -> list[str]:
-        """Those, after the one that a rebase or a merge keeps for itself until it ends."""
+        """The stash entries, led by the one that a rebase or a merge keeps for itself until it ends."""
         kept = ("rebase-merge/autostash", "rebase-apply/autostash", "MERGE_AUTOSTASH")
         return " ".join(read_text(f"{self.git_dir}/{name}", 100) for name in kept).split() + self.stashes()
 
@@ -1064,7 +1064,7 @@ def sessions_named_by(pid: int) -> set[str]:
 # ======================================================================================================================
 
 NEVER, ONCE, OFTEN = 0, 1, 2  # whether a call may write a file after its host has reported its end
-FORMATTER = "formatter"
+FORMATTER = "formatter"  # marks an intent of a call in which only formatters edit files
 SHELL, POWERSHELL, PATCH = "shell", "powershell", "patch"
 DELEGATE, DISMISS = "Agent", "TaskStop"  # the tools that start and stop a subagent
 TOOLS = {
@@ -1492,7 +1492,8 @@ class Piece:
         no    no    yes   added and then replaced; if a peer did that, it has built on them
         no    any   no    undone
 
-    With `past`, they are history: their removal was committed, so they are nobody's work even if they come back.
+    With `past`, they are history: their removal was committed, so they are nobody's work even if they come back. On a
+    branch that lacks that commit they are `past`, `here` and in `head` at once.
     """
 
     __slots__ = ("born", "died", "flips", "head", "here", "hit", "hit_is_committed", "past", "text", "was")
@@ -2451,12 +2452,17 @@ class Weave:
         return not chosen.isdisjoint(self.prerequisites({c for c in self.uncommitted() - chosen if by(c.actor)}))
 
     def take_step(self, content: Content, step: Step) -> None:
-        """Whoever makes a removed file anew has removed what it now lacks: the file's removal is undone as a whole."""
         step.removes, remover = content[0] == NO_FILE, self.remover()
         for pieces, new in zip(self.strands, content):
             weave_in(pieces, new, step)
+        if remover and content[1]:
+            self.take_over_removal(remover, step)
+
+    def take_over_removal(self, remover: Change, step: Step) -> None:
+        """Whoever writes a removed file anew has removed what it now lacks. Otherwise its commit would have the old
+        text beside the new."""
         change = Change(step.actor, step.tick, step.kind_of(Splice(0, 0, b"")))
-        for piece in self.lines if remover and content[1] else ():
+        for piece in self.lines:
             if piece.head and not piece.here and step_of(piece.died or STRAY) == step_of(remover):
                 piece.died = change
 
@@ -2576,11 +2582,8 @@ class Weave:
         def stands(piece: Piece) -> bool:
             if piece in buried:
                 return piece.died not in revived
-            return (
-                piece.was
-                if piece.born in revived or piece in hit or piece.born in blows or piece.died in blows
-                else piece.here
-            )
+            is_taken_back = piece in hit or piece.born in revived or piece.born in blows or piece.died in blows
+            return piece.was if is_taken_back else piece.here
 
         return self.built_by(lambda pieces: joined_lines(piece.text for piece in pieces if stands(piece)))
 
