@@ -2573,19 +2573,22 @@ class Weave:
             return self.content("was")
         hit = set(harmed)
         blows = {piece.died for piece in hit if not piece.here and piece.died and piece.died.tick == step.tick}
-
-        # Buried lines come back as a peer had changed them, unless it was that peer who discarded its change.
-        tops = {piece.born for piece in before if piece.born.actor != step.actor}
-        buried = {piece for piece in hit if not (piece.here or piece.was) and piece.hit is piece.born}
-        revived = tops.intersection(piece.died for piece in buried)
+        unburied = self.unburied(hit, step)
 
         def stands(piece: Piece) -> bool:
-            if piece in buried:
-                return piece.died not in revived
-            is_taken_back = piece in hit or piece.born in revived or piece.born in blows or piece.died in blows
-            return piece.was if is_taken_back else piece.here
+            is_taken_back = piece in hit or piece.born in blows or piece.died in blows
+            return unburied.get(piece, piece.was if is_taken_back else piece.here)
 
         return self.built_by(lambda pieces: joined_lines(piece.text for piece in pieces if stands(piece)))
+
+    def unburied(self, hit: Iterable[Piece], step: Step) -> dict[Piece, bool]:
+        """For buried lines and those that were built on them, whether `restore` is to have them in the file. They come
+        back as the peer had changed them, unless it was that peer who discarded its change."""
+        buried = [piece for piece in hit if not (piece.here or piece.was) and piece.hit is piece.born]
+        tops = {piece.born for piece in self.lines if piece.was and piece.born.actor != step.actor}
+        revived = tops.intersection(piece.died for piece in buried)
+        on_top = {piece: piece.was for piece in self.pieces() if piece.born in revived}
+        return {**on_top, **{piece: piece.died not in revived for piece in buried}}
 
     def tally(self) -> dict[int, list[int]]:
         """Of each writer's uncommitted work: lines added, lines removed, and pieces that are more than formatting."""
@@ -4110,21 +4113,28 @@ def find_moves(ctx: Context, due: dict[str, str], files: dict[str, File]) -> dic
     gone = {key: file for key, file in gone.items() if file.dirty or named.get(key, Intent()).how == MOVE}
     if not gone:
         return {}
-    by_digest, moves = grouped(gone.values(), lambda file: file.digest), {}
-    sizes = {digest.partition("-")[0] for digest in by_digest}
     sources = {intent.source for intent in named.values()}
     unexplained = [f for key, f in gone.items() if key not in sources and named.get(key, Intent(how=MOVE)).how == MOVE]
     arrivals = new_files(ctx, {file.checkout: file.position for file in unexplained})
+    moves = dict(exact_twins(gone, arrivals, named))
+    found, rest = set(moves.values()), {key: path for key, path in arrivals.items() if key not in moves}
+    moves.update(edited_twins(ctx, [file for file in unexplained if file not in found], rest))
+    due.update((key, arrivals[key]) for key in moves)
+    return moves
+
+
+def exact_twins(
+    gone: dict[str, File], arrivals: dict[str, str], named: dict[str, Intent]
+) -> Iterator[tuple[str, File]]:
+    """A new file is the one that a call moved there, or else one with its content, of the same name if there is one."""
+    free, by_digest = dict(gone), grouped(gone.values(), lambda file: file.digest)
+    sizes = {digest.partition("-")[0] for digest in by_digest}
     for key, path in arrivals.items():
         alike = by_digest.get(digest_of(content_of(path)), []) if f"{size_of(path):x}" in sizes else []
         alike.sort(key=lambda file: os.path.basename(file.path) != os.path.basename(path))
         keys = [named.get(key, Intent()).source, *(file.key for file in alike)]
-        if source := next((gone.pop(name) for name in keys if name in gone), None):
-            moves[key] = source
-    rest = {key: path for key, path in arrivals.items() if key not in moves}
-    moves.update(edited_twins(ctx, [file for file in unexplained if file.key in gone], rest))
-    due.update((key, arrivals[key]) for key in moves)
-    return moves
+        if source := next((free.pop(name) for name in keys if name in free), None):
+            yield key, source
 
 
 def edited_twins(ctx: Context, gone: Sequence[File], arrivals: dict[str, str]) -> Iterator[tuple[str, File]]:
@@ -4341,16 +4351,21 @@ def damages_in(ctx: Context, looks: Sequence[Look]) -> list[Damage]:
     return list(damages.values())
 
 
+def committer_of(ctx: Context, checkout: Checkout, key: str) -> int:
+    """Who is on record for that commit, or else whose running call has just made it."""
+    if known := ctx.ledger.find(Authorship, key=key):
+        return sole_actor(ctx, (row.actor for row in known))
+    calls = ctx.ledger.find(OpenCall, checkout=checkout.root)
+    return sole_actor(ctx, (call.actor for call in calls if any(made[0] == key for made in made_by(ctx, call))))
+
+
 def commits_of_peers(ctx: Context, looks: Iterable[Look]) -> dict[tuple[Actor, Actor, str], list[str]]:
     """For each writer, committer and commit, the files in which the one took in the lines of the other."""
     found: dict[tuple[Actor, Actor, str], list[str]] = {}
     for checkout, group in grouped(looks, lambda look: look.checkout).items():
         for name in {name for look in group for name, writers in look.committed.items() if writers - {NOBODY}}:
             commit = ctx.git(checkout).text("rev-parse", name)
-            calls = ctx.ledger.find(OpenCall, checkout=checkout.root)
-            running = [call for call in calls if any(key == "commit:" + commit for key, _, _ in made_by(ctx, call))]
-            makers = ctx.ledger.find(Authorship, key="commit:" + commit) or running
-            maker = ctx.actor(sole_actor(ctx, (row.actor for row in makers)))
+            maker = ctx.actor(committer_of(ctx, checkout, "commit:" + commit))
             for look in group if maker.id else ():
                 for writer in map(ctx.actor, look.committed.get(name, ())):
                     if writer.session != maker.session and not writer.fate:
@@ -6752,10 +6767,11 @@ def grep(sh: Shell, run: Run) -> Output | None:
             inside = files_beneath(sh.path(root), sh.budget) if run.name == "rg" or args.has("-r -R") else ()
             yield from [f"{root.rstrip('/')}/{name}" for name in inside] if sh.is_folder(root) else [root]
 
+    included, excluded = args.values("--include") or ["*"], args.values("--exclude --exclude-dir")
+
     def is_listed(name: str) -> bool:
-        is_included = any(matches(os.path.basename(name), glob) for glob in args.values("--include") or ["*"])
-        is_excluded = matches_any(name, args.values("--exclude --exclude-dir"))
-        return is_included and not is_excluded and pattern in sh.read(sh.path(name))
+        is_included = any(matches(os.path.basename(name), glob) for glob in included)
+        return is_included and not matches_any(name, excluded) and pattern in sh.read(sh.path(name))
 
     return Output(lambda: "".join(name + "\n" for name in filter(is_listed, found())))
 

@@ -1,24 +1,20 @@
 """Everyday work raises no false alarm and gives no wrong result: formatters, renames, backups, builds and stashes."""
 
 import pytest
+from test_lines import news
 from test_notes import person, posix
-from world import LINES, PAY, Reply
+from world import LINES, PAY
 
 TABLE = "| Name | Meaning |\n|---|---|\n| alpha | the first letter |\n"
 ALIGNED = "| Name  | Meaning          |\n| ----- | ---------------- |\n| alpha | the first letter |\n"
 PAGE = "<html>\n  <body>\n    <p>Welcome to the shop</p>\n  </body>\n</html>\n"
 
 
-def prompt(agent):
-    """What the agent hears when the person next speaks to it."""
-    return Reply(agent.event("UserPromptSubmit", prompt="Go on")).notes
-
-
 def at_work(w):
     """A session that has changed one line, and waits for the person."""
     a = w.session()
     a.swap(PAY, "line 05", "mine")
-    prompt(a)
+    news(a)
     return a
 
 
@@ -47,9 +43,9 @@ def test_what_your_own_script_wrote_outside_the_checkout_is_not_the_persons_edit
 def test_format_on_save_is_no_loss_and_the_commit_has_every_line(w, name, written, formatted):
     a = w.session()
     a.write(name, written)
-    prompt(a)
+    news(a)
     (w.root / name).write_bytes(formatted.encode())
-    notes = prompt(a)
+    notes = news(a)
     assert a.guard("commit", "-m", "Add it").returncode == 0
     assert (notes, w.sh(f"git show HEAD:{name}").stdout) == ("", formatted)
 
@@ -60,7 +56,7 @@ def test_a_peers_formatter_that_aligns_a_table_takes_no_work(w):
     a, b = w.sessions(2)
     a.write("notes.md", TABLE)
     b.insist(b.bash("prettier --write ."))
-    assert "restore" not in b.heard + prompt(a)
+    assert "restore" not in b.heard + news(a)
 
 
 @pytest.mark.parametrize(
@@ -70,24 +66,24 @@ def test_the_persons_rename_is_no_loss_whatever_follows_it(w, then):
     a = at_work(w)
     person(w, f"git mv {PAY} src/billing.py && {then}")
     assert "mine" in w.text("src/billing.py")
-    assert "restore" not in prompt(a)
+    assert "restore" not in news(a)
 
 
 def test_a_worktree_that_the_person_commits_merges_and_removes_is_no_loss(w):
     a, tree = w.session(), w.worktree("fix")
     a.swap(f"../fix/{PAY}", "line 05", "mine")
-    prompt(a)
+    news(a)
     person(w, f"git -C {tree.as_posix()} commit -qam fix && git merge fix && git worktree remove ../fix")
     assert "mine" in w.text(PAY)
-    assert "restore" not in prompt(a)
+    assert "restore" not in news(a)
 
 
 def test_a_stash_that_the_person_pops_and_commits_on_another_branch_is_no_loss(w):
     a = at_work(w)
     person(w, "git stash")
-    prompt(a)
+    news(a)
     person(w, "git checkout feature && git stash pop && git commit -qam fix && git checkout main")
-    assert "restore" not in prompt(a)
+    assert "restore" not in news(a)
 
 
 @pytest.fixture
@@ -130,7 +126,7 @@ def test_what_else_a_peers_formatter_touches_up_stays_its_writers(w):
     a, b = w.sessions(2)
     a.write("index.html", "<!DOCTYPE html>\n" + PAGE)
     b.insist(b.bash("prettier --write ."))
-    assert "restore" not in b.heard + prompt(a)
+    assert "restore" not in b.heard + news(a)
     assert "+<!doctype html>" in a.guard("diff").stdout
 
 
@@ -138,7 +134,7 @@ def test_the_person_may_fill_in_a_variable(w):
     a = w.session()
     a.write(".env", "DEBUG=1\nTOKEN=fill-me-in\n")
     (w.root / ".env").write_bytes(b"DEBUG=1\nTOKEN=0123456789876543210123456789\n")
-    assert prompt(a) == ""
+    assert news(a) == ""
 
 
 # --- Their look-alikes, which are losses ------------------------------------------------------------------------------
@@ -160,28 +156,28 @@ def test_a_fixer_that_removes_a_line_takes_work_and_so_does_any_script_that_chan
     a, b = w.sessions(2)
     a.swap("README.md", "line 05\n", "line 05\nall of this is mine\n")
     b.insist(b.bash(command))
-    assert " restore " in prompt(a)
+    assert " restore " in news(a)
 
 
 @pytest.mark.parametrize("command", [f"head {PAY} > part.py && rm {PAY}", f"seq 99 > other.py && rm {PAY}"])
 def test_a_removed_file_is_lost_unless_a_new_one_has_most_of_it(w, command):
     a = at_work(w)
     person(w, command)
-    assert f'"{PAY}" is gone' in prompt(a)
+    assert f'"{PAY}" is gone' in news(a)
 
 
 def test_a_removed_file_is_lost_though_an_older_copy_of_it_is_there(w):
     person(w, f"cp {PAY} copy.py && sleep 0.05")
     a = at_work(w)
     person(w, f"rm {PAY}")
-    assert f'"{PAY}" is gone' in prompt(a)
+    assert f'"{PAY}" is gone' in news(a)
 
 
 def test_work_in_a_worktree_that_the_person_removes_uncommitted_is_lost(w):
     a, _ = w.session(), w.worktree("fix")
     a.swap(f"../fix/{PAY}", "line 05", "mine")
     person(w, "git worktree remove --force ../fix")
-    assert " restore " in prompt(a)
+    assert " restore " in news(a)
 
 
 # --- Commands ---------------------------------------------------------------------------------------------------------

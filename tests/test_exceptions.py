@@ -2,8 +2,9 @@
 
 import pytest
 from test_everyday import at_work
+from test_fitting import in_head
 from test_lines import by_hand, is_calm, news, owned, posix, ran, run
-from test_mixing import IDENTITY, committed, start_with
+from test_mixing import IDENTITY, start_with
 from test_notes import person
 from world import CART, LINES, PAY, TAX
 
@@ -29,7 +30,7 @@ def test_a_command_that_stages_more_than_is_staged_now_is_still_denied(w, comman
     a.bash(f"git add {PAY}")
     b.swap(PAY, "line 25", "theirs")
     a.bash(command)
-    assert "theirs" not in committed(w, PAY)
+    assert "theirs" not in in_head(w, PAY)
 
 
 def test_a_pop_onto_a_peers_newer_work_is_denied(w):
@@ -99,7 +100,7 @@ def test_a_change_that_is_picked_again_is_not_committed_in_half(w, away):
     a = at_work(w)
     run(a, "git commit -qam one && git tag one"), run(a, away), run(a, "git cherry-pick -n one")
     a.guard("commit", "-m", "Again")
-    assert committed(w, PAY) in (LINES, LINES.replace("line 05", "mine"))
+    assert in_head(w, PAY) in (LINES, LINES.replace("line 05", "mine"))
 
 
 def test_a_peers_write_gives_no_removal_to_whoever_made_it_on_another_branch(w):
@@ -131,7 +132,7 @@ def test_a_subagents_commit_of_a_folder_leaves_its_parents_unfinished_file(w):
     helper = at_work(w).subagent()
     helper.edit(CART)
     ran(helper.guard("commit", "--agent", helper.agent, "-m", "Cart", "src"))
-    assert committed(w, PAY) == LINES
+    assert in_head(w, PAY) == LINES
 
 
 # --- False alarms -----------------------------------------------------------------------------------------------------

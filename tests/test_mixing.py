@@ -4,16 +4,14 @@ import ast
 import json
 
 import pytest
-from test_everyday import at_work, prompt
+from test_everyday import at_work
+from test_fitting import in_head
+from test_lines import news
 from test_notes import person, posix
 from world import CART, LINES, PAY, TAX
 
 SHOP = "def one():\n    return 1\n\n\ndef two():\n    first()\n    second()\n    third()\n"
 IDENTITY = "git config --global user.name Dev && git config --global user.email dev@example.invalid"
-
-
-def committed(w, name):
-    return w.sh(f"git show HEAD:{name}").stdout
 
 
 def start_with(w, name, text):
@@ -36,7 +34,7 @@ def test_a_rename_does_not_commit_the_removal_of_lines_that_the_person_changed(w
     a = w.session()
     a.bash(move)
     assert a.guard("commit", "-m", "Rename").returncode == 0
-    assert committed(w, "lib.py") == LINES
+    assert in_head(w, "lib.py") == LINES
 
 
 @pytest.mark.parametrize(
@@ -50,11 +48,11 @@ def test_a_rename_does_not_commit_the_removal_of_lines_that_the_person_changed(w
 def test_a_line_that_the_person_spreads_over_several_is_not_committed_in_half(w, written, extended):
     a = at_work(w)
     a.write("new.py", written)
-    prompt(a)
+    news(a)
     (w.root / "new.py").write_bytes(extended.encode())
     assert 'Left out "new.py"' in a.guard("commit", "-m", "Add it").stdout
     assert a.guard("commit", "-m", "Add it", "new.py").returncode == 0
-    assert committed(w, "new.py") == extended
+    assert in_head(w, "new.py") == extended
 
 
 def test_a_notebook_that_the_person_has_run_is_committed_as_valid_json(w):
@@ -67,11 +65,11 @@ def test_a_notebook_that_the_person_has_run_is_committed_as_valid_json(w):
     a.read("n.ipynb")
     given = {"notebook_path": str(path), "cell_id": "i", "edit_mode": "insert", "new_source": "print(1)"}
     a.call("NotebookEdit", given, lambda: path.write_bytes(notebook("import os", "print(1)").encode()))
-    prompt(a)
+    news(a)
     path.write_bytes(notebook("import os", "print(1)", outputs=[{"text": "1"}]).encode())
     assert 'Left out "n.ipynb"' in a.guard("commit", "-m", "Add a cell").stdout
     assert a.guard("commit", "-m", "Add a cell", "n.ipynb").returncode == 0
-    assert [cell["source"] for cell in json.loads(committed(w, "n.ipynb"))["cells"]] == [["import os"], ["print(1)"]]
+    assert [cell["source"] for cell in json.loads(in_head(w, "n.ipynb"))["cells"]] == [["import os"], ["print(1)"]]
 
 
 def test_lines_that_would_not_parse_without_the_persons_are_left_out_unless_named(w):
@@ -82,7 +80,7 @@ def test_lines_that_would_not_parse_without_the_persons_are_left_out_unless_name
     assert "would not parse" in a.guard("commit", "-m", "Round").stdout
     assert w.sh("git status --short").stdout == " M shop.py\n"
     assert a.guard("commit", "-m", "Round", "shop.py").returncode == 0
-    ast.parse(committed(w, "shop.py"))
+    ast.parse(in_head(w, "shop.py"))
 
 
 @pytest.mark.parametrize("remover", ["peer", "person"])
@@ -95,7 +93,7 @@ def test_removing_a_function_from_which_another_took_a_line_commits_no_orphan(w,
         person(w, "sed -i '/second/d' shop.py")
     a.swap("shop.py", "\n\ndef two():\n    first()\n    third()\n", "")
     a.guard("commit", "-m", "Remove two")
-    assert committed(w, "shop.py") in (SHOP, "def one():\n    return 1\n")
+    assert in_head(w, "shop.py") in (SHOP, "def one():\n    return 1\n")
 
 
 @pytest.mark.parametrize("remover", ["peer", "person"])
@@ -104,7 +102,7 @@ def test_a_file_that_is_written_anew_after_anothers_removal_is_not_committed_wit
     b.bash(f"rm {TAX}") if remover == "peer" else person(w, f"rm {TAX}")
     a.insist(a.write(TAX, "fresh\n"))
     a.guard("commit", "-m", "Start afresh")
-    assert committed(w, TAX) in (LINES, "fresh\n")
+    assert in_head(w, TAX) in (LINES, "fresh\n")
 
 
 @posix
@@ -117,9 +115,9 @@ def test_a_removed_file_that_is_generated_again_is_not_committed_with_a_hole(w, 
     a, b = at_work(w), w.session()
     a.bash("rm gen.ts")
     b.bash("generate") if maker == "peer" else person(w, "generate")
-    prompt(a)
+    news(a)
     assert a.guard("commit", "-m", "Fix").returncode == 0
-    assert committed(w, "gen.ts") in (old, new)
+    assert in_head(w, "gen.ts") in (old, new)
 
 
 # --- What is kept -----------------------------------------------------------------------------------------------------
@@ -162,7 +160,7 @@ def test_work_in_the_autostash_of_a_rebase_that_stopped_is_no_loss(w, puller):
     a, b, pull = at_work(w), w.session(), "git pull --rebase --autostash"
     b.insist(b.bash(pull)) if puller == "peer" else person(w, f"! {pull}")
     assert (w.root / ".git/rebase-merge/autostash").exists()
-    assert " restore " not in prompt(a)
+    assert " restore " not in news(a)
 
 
 def test_the_pop_that_gives_a_peer_its_work_back_is_not_denied(w):
@@ -178,15 +176,15 @@ def test_a_subagent_may_write_the_log_that_a_finished_one_wrote(w):
         helper = a.subagent()
         helper.bash(f"echo {run} > ../test.log")
         helper.end()
-    assert " restore " not in helper.heard + prompt(a)
+    assert " restore " not in helper.heard + news(a)
 
 
 def test_a_pull_of_a_teammates_commit_is_not_told_as_a_commit_of_your_lines(w):
     teammate_pushes(w, f"sed -i 's/line 05/theirs/' {PAY}")
     a, b = at_work(w), w.session()
     b.insist(b.bash("git stash && git pull && git stash pop"))
-    assert "mine" not in committed(w, PAY)
-    assert "committed your lines" not in prompt(a)
+    assert "mine" not in in_head(w, PAY)
+    assert "committed your lines" not in news(a)
 
 
 def test_a_write_over_a_peers_removal_is_not_called_safe_and_then_a_loss(w):
